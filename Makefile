@@ -1,0 +1,31 @@
+PYTHON ?= python3
+BIN := .venv/bin
+READY := .venv/.ready
+
+.PHONY: help setup train test test-gpu lint
+.DEFAULT_GOAL := help
+
+help: ## List the targets
+	@awk -F ':.*## ' '/^[a-z-]+:.*## /{printf "  %-12s %s\n", $$1, $$2}' $(MAKEFILE_LIST)
+
+setup: $(READY) ## Build .venv with the tried versions
+
+$(READY): pyproject.toml constraints.txt
+	$(PYTHON) -m venv .venv
+	$(BIN)/python -m pip install --quiet --constraint constraints.txt --editable '.[dev]'
+	touch $@
+
+train: setup ## Train `tiny` on the CPU; ARGS='...' passes overrides
+	$(BIN)/python train.py $(ARGS)
+
+test: setup ## Run the tests that need no GPU
+	$(BIN)/python -m pytest -n 2 -m 'not gpu and not slow' $(ARGS)
+
+test-gpu: setup ## Run the kernel and GPU tests on a CUDA GPU
+	$(BIN)/python -c 'import sys, torch; torch.cuda.is_available() or sys.exit("make test-gpu needs a CUDA GPU")'
+	$(BIN)/python -m pytest -n 4 -m '(gpu or kernel) and not slow' $(ARGS)
+
+lint: setup ## Run ruff on all code and mypy on the source
+	$(BIN)/ruff check .
+	$(BIN)/ruff format --check .
+	$(BIN)/mypy
