@@ -1,0 +1,218 @@
+"""Readers of the formats that are text: JSON lines, JSON arrays, CSV and TSV, and plain text."""
+
+import csv
+import json
+import re
+from collections.abc import Iterator
+from itertools import chain, islice
+from typing import IO, Any
+
+from data import records
+from data.errors import DataError, first_line
+from data.files import READ_ERRORS
+from data.records import ReadSettings, Record, as_record, find_field, matching_fields, not_text, too_long
+
+CHUNK_CHARACTERS = 1 << 20
+# Numbers are never used, and Python refuses to parse very long ones. Raw tabs inside strings are let through.
+JSON = json.JSONDecoder(strict=False, parse_int=float)
+NOT_SPACE = re.compile(r"\S")
+NOT_TEXT = re.compile("[\0\ud800-\udfff]")
+
+
+class TextFile:
+    """A decoded file that knows its line number, and never holds more than the limit of one document."""
+
+    def __init__(self, stream: IO[str], name: str) -> None:
+        self.stream, self.name, self.line = stream, name, 0
+
+    @property
+    def where(self) -> str:
+        return f"{self.name}, line {self.line}"
+
+    def read(self, size: int, one_line: bool = False) -> str:
+        try:
+            return self.stream.readline(size) if one_line else self.stream.read(size)
+        except UnicodeError as error:
+            raise not_text(f"{self.name}, after line {self.line}") from error
+        except READ_ERRORS as error:
+            raise DataError(
+                f"{self.name} is truncated or damaged after line {self.line}: {first_line(error)}.\n"
+                "Copy or download it again."
+            ) from error
+
+    def lines(self, head: str = "") -> Iterator[str]:
+        """The lines, from `head` on if it was read already. One over the limit is cut just past it, to be refused."""
+        while line := head if head.endswith("\n") else head + self.read(records.MAX_DOCUMENT_BYTES + 2, one_line=True):
+            self.line, head = self.line + 1, ""
+            yield line.removeprefix("\ufeff")  # files joined with `cat` keep their byte order marks
+            while line and not line.endswith("\n"):
+                line = self.read(CHUNK_CHARACTERS, one_line=True)
+
+
+def _json_record(row: Any, field: str, where: str) -> Record:
+    if isinstance(row, dict):
+        try:
+            return as_record(row[field if field in row else find_field(row, field, where)], where)
+        except DataError as error:
+            return error
+    return as_record(row, where)
+
+
+def read_json(file: TextFile, settings: ReadSettings) -> Iterator[Record]:
+    """One value a line, one array, or indented values one after another. The content decides, not the extension."""
+    while (head := file.read(CHUNK_CHARACTERS, one_line=True)).isspace():
+        file.line += 1
+    if head.lstrip().startswith("[") or (head.rstrip().endswith(("{", "[", ",")) and head.endswith("\n")):
+        yield from _JsonValues(file, head).records(settings.text_field)
+        return
+    for line in file.lines(head):
+        if len(line) > records.MAX_DOCUMENT_BYTES:
+            yield too_long(file.where)
+        elif line.strip():
+            try:
+                row = JSON.decode(line)
+            except (ValueError, RecursionError) as error:
+                yield DataError(f"{file.where}: broken JSON ({getattr(error, 'msg', 'nested too deeply')}).")
+            else:
+                yield _json_record(row, settings.text_field, file.where)
+
+
+class _JsonValues:
+    """Walks JSON that is not laid out by lines, a value at a time. Broken syntax here cannot be skipped."""
+
+    def __init__(self, file: TextFile, head: str) -> None:
+        self.file, self.buffer, self.at = file, head, 0
+        file.line += 1
+
+    def records(self, field: str) -> Iterator[Record]:
+        while first := self._peek():
+            if first != "[":
+                yield self._record(field)
+                continue
+            self.at += 1
+            while self._peek() != "]":
+                yield self._record(field)
+                if self._peek() == ",":
+                    self.at += 1
+                elif self._peek() != "]":
+                    raise DataError(f"{self.file.where}: broken or truncated JSON (expected ',' or ']').")
+            self.at += 1
+
+    def _advance(self, to: int) -> None:
+        self.file.line += self.buffer.count("\n", self.at, to)
+        self.at = to
+
+    def _refill(self) -> bool:
+        rest = self.buffer[self.at :]
+        if len(rest) > records.MAX_DOCUMENT_BYTES:
+            raise too_long(self.file.where)
+        more = self.file.read(max(CHUNK_CHARACTERS, len(rest)))
+        self.buffer, self.at = rest + more, 0
+        return bool(more)
+
+    def _peek(self) -> str:
+        """Move to the next character that is not space and return it, or '' at the end."""
+        while not (match := NOT_SPACE.search(self.buffer, self.at)):
+            self._advance(len(self.buffer))
+            if not self._refill():
+                return ""
+        self._advance(match.start())
+        return match.group()
+
+    def _record(self, field: str) -> Record:
+        self._peek()
+        while True:
+            try:
+                row, end = JSON.raw_decode(self.buffer, self.at)
+            except RecursionError:
+                raise DataError(f"{self.file.where}: broken JSON (nested too deeply).") from None
+            except json.JSONDecodeError as error:
+                line = self.file.line + self.buffer.count("\n", self.at, error.pos)
+                cut_by_buffer = error.msg.startswith("Unterminated") or error.pos > len(self.buffer) - 16
+                if not (cut_by_buffer and self._refill()):
+                    raise DataError(f"{self.file.name}, line {line}: broken JSON ({error.msg}).") from None
+            else:
+                record = _json_record(row, field, self.file.where)
+                self._advance(end)
+                return record
+
+
+def read_table(file: TextFile, settings: ReadSettings, usual_delimiter: str) -> Iterator[Record]:
+    """CSV or TSV with a header. Cells stay strings, and the header shows which delimiter is in use."""
+    csv.field_size_limit(records.MAX_DOCUMENT_BYTES)
+    lines = file.lines()
+    header = next((line for line in lines if line.strip(" \t\n,;")), None)
+    if header is None:
+        return
+    delimiters = usual_delimiter + ",;\t|"
+    if declared := re.fullmatch(r"sep=(.)\n", header):  # Excel's hint
+        delimiters, header = declared[1], next(lines, "")
+    names, delimiter = _split_header(header, delimiters, settings.text_field)
+    where = file.where
+    if not matching_fields(names, settings.text_field):
+        for line in islice(lines, 20):
+            if matching_fields(_split_header(line, delimiters, settings.text_field)[0], settings.text_field):
+                raise DataError(f"{file.where} looks like the header, but a title is above it. Delete the lines above.")
+    column = names.index(find_field(names, settings.text_field, where))
+    rows = csv.reader(lines, delimiter=delimiter, strict=True)
+    while True:
+        where = f"{file.name}, line {file.line + 1}"
+        try:
+            row = next(rows, None)
+        except csv.Error as error:
+            if "field limit" in str(error):
+                raise too_long(where) from None
+            problem = DataError(f"{where}: broken quoting ({error}). Quote the cell, and double each quote inside it.")
+            if not where.endswith(f" {file.line}"):  # an open quote has swallowed later rows: skipping would lose them
+                raise problem from None
+            yield problem
+            continue
+        if row is None:
+            return
+        if not "".join(row).strip():
+            if len(row) > 1 or row == [""]:  # empty cells are counted; a blank line is no row at all
+                yield None
+        elif len(row) <= column or any(row[len(names) :]):
+            yield DataError(
+                f"{where}: {len(row)} cells under a header of {len(names)}. Quote cells with {delimiter!r}."
+            )
+        elif row != names or len(names) == 1:  # files joined with `cat` repeat their header
+            yield as_record(row[column], where)
+
+
+def _split_header(line: str, delimiters: str, field: str) -> tuple[list[str], str]:
+    splits = [(next(csv.reader([line[:CHUNK_CHARACTERS]], delimiter=each), []), each) for each in delimiters]
+    return max(splits, key=lambda split: (bool(matching_fields(split[0], field)), len(split[0])))
+
+
+def read_plain(file: TextFile, settings: ReadSettings) -> Iterator[Record]:
+    """A document per file, paragraph or line, without the blank lines around it and its last line end."""
+    parts: list[str] = []
+    size = 0
+    for line in chain(file.lines(), [""]):
+        blank = not line.strip()
+        if not size:
+            first = file.line
+        if size or not blank:
+            size += len(line)
+            if size <= records.MAX_DOCUMENT_BYTES:
+                parts.append(line)
+            elif parts or size == len(line):
+                parts = []
+                yield too_long(f"{file.name}, line {first}")
+        if not line or settings.text_unit == "line" or (blank and settings.text_unit == "paragraph"):
+            if parts:
+                yield _plain_record(parts, file.name, first)
+            elif not size and settings.text_unit == "file":
+                yield None
+            parts, size = [], 0
+
+
+def _plain_record(lines: list[str], name: str, first: int) -> Record:
+    while lines[-1].isspace() or not lines[-1]:
+        lines.pop()
+    text = "".join(lines).removesuffix("\n")
+    lines.clear()
+    if bad := NOT_TEXT.search(text):
+        return not_text(f"{name}, line {first + text.count(chr(10), 0, bad.start())}")
+    return as_record(text, f"{name}, line {first}")
