@@ -1,0 +1,38 @@
+# The 124M decoder. The vocabulary follows the tokenizer, padded to a multiple of 128.
+layers: 12
+width: 768
+heads: 6
+kv_heads: null # grouped queries: any divisor of heads; null: as many as heads
+tie_embeddings: true # the head is the embedding matrix
+init_std: 0.02 # divided by sqrt(2 * layers) on the two output projections; narrow models want more
+zero_init: false # start those two projections at 0
+compile: true # torch.compile, block by block
+activation_checkpointing: false # keep only each block's input, and compute the rest again
+fp8: false # fp8 products in the MLPs and the head
+
+attention:
+  backend: auto # auto (flex on CUDA, else reference), flex, triton, sdpa, inductor, reference
+  sdpa_backends: null # ordered list of cudnn, flash, efficient, math; null: the first three on CUDA, else math
+  softcap: 50.0 # score = softcap * tanh(score / softcap)
+  alibi: true
+  order: alibi_then_cap # or cap_then_alibi, as in FlashAttention
+  approx_tanh: true # the softcap uses the GPU's tanh instruction
+  document_mask: true # false: training attends across the documents of a row
+  chunk_size: null # attend only within chunks of this many tokens
+  window: null # attend only to the last this many tokens
+  rope_theta: null # rotary embedding, with positions counted from each document's start
+  qk_norm: false # RMS-normalise each head's queries and keys
+  value_residual: false # each layer mixes the first layer's values into its own
+  score_mod: null # your own nn.Module: {_target_: module.Class, ...its arguments}
+  dropout: 0.0 # on the attention weights
+  kernel_options: null # for Flex, in place of the built-in tiles
+
+mlp:
+  width: 2048
+  gate_cap: 4.0
+  up_cap: 25.0 # with both caps null, SiTU-GLU is SwiGLU
+  backend: auto # auto (triton on CUDA, else torch), triton, torch
+
+norm:
+  eps: 1.0e-6
+  backend: auto # auto (fla on CUDA without compile, else torch), fla, torch

@@ -1,0 +1,63 @@
+"""The attention layer: one projection to q, k and v, a backend, and the output projection."""
+
+from typing import Any, NamedTuple
+
+import torch
+from torch import Tensor, nn
+
+from model.attention.backend import Backend
+from model.attention.cache import KeyValueCache
+from model.attention.reference import Reference
+from model.attention.rope import rotate
+from model.attention.score_mods import build_score_mod
+from model.config import DecoderConfig
+from model.linear import Linear, Normed
+from model.norm import normalize
+
+
+class Context(NamedTuple):
+    """What all layers share about one micro-batch."""
+
+    backend: Backend
+    plan: Any
+    rotation: Tensor | None
+    first_values: Tensor | None = None
+
+
+class Attention(nn.Module):
+    def __init__(self, config: DecoderConfig, out_std: float, is_first: bool) -> None:
+        super().__init__()
+        settings = self.settings = config.attention
+        self.heads, self.key_heads, self.head_dim = config.heads, config.key_heads, config.head_dim
+        self.eps = config.norm.eps
+        self.qkv = Linear(config.width, (self.heads + 2 * self.key_heads) * self.head_dim, config.init_std)
+        self.out = Linear(config.width, config.width, out_std)
+        self.score_mod = build_score_mod(settings.score_mod, self.heads) if settings.score_mod else None
+        self.value_mix = nn.Parameter(torch.full((1,), 0.5)) if settings.value_residual and not is_first else None
+
+    def project(self, x: Normed, context: Context) -> Tensor:
+        """q, k and v side by side, as [rows, length, heads + 2 * key_heads, head_dim]."""
+        qkv = self.qkv(*x).unflatten(-1, (-1, self.head_dim))
+        if not (self.settings.qk_norm or context.rotation is not None or self.value_mix is not None):
+            return qkv
+        qk, v = qkv.split([self.heads + self.key_heads, self.key_heads], 2)
+        if self.settings.qk_norm:
+            qk = normalize(qk, self.eps)
+        if context.rotation is not None:
+            qk = rotate(qk, context.rotation)
+        if self.value_mix is not None:
+            v = (v + self.value_mix * (context.first_values - v)).to(v.dtype)
+        return torch.cat([qk, v], 2)
+
+    def forward(self, x: Normed, context: Context, cache: KeyValueCache | None = None) -> tuple[Tensor, Tensor | None]:
+        """The layer's output, and its values if later layers mix them into theirs."""
+        qkv, backend = self.project(x, context), context.backend
+        dropout = (self.settings.dropout or 0.0) if self.training else 0.0
+        if cache is None:
+            out = backend.attend(qkv, context.plan, self.score_mod, dropout)
+        else:
+            assert isinstance(backend, Reference)
+            q, k, v = backend.split(qkv)
+            out = backend.attend_split(q, *cache.extend(k, v), context.plan, self.score_mod, dropout)
+        shares_values = self.settings.value_residual and self.value_mix is None
+        return self.out(out.flatten(2)), qkv[:, :, -self.key_heads :].contiguous() if shares_values else None

@@ -1,0 +1,118 @@
+"""What happens to a score between q.k and the softmax.
+
+A score mod maps (score, row, head, query position, key position) to a score. Flex calls it on scalars inside its
+kernel. The reference calls the same function on index tensors that broadcast to [rows, heads, queries, keys].
+"""
+
+import inspect
+import pkgutil
+from collections.abc import Callable, Mapping
+from dataclasses import dataclass
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+
+from model.config import SettingError
+
+ScoreMod = Callable[[Tensor, Tensor, Tensor, Tensor, Tensor], Tensor]
+
+
+def alibi_slope(head: Tensor, heads: int, dtype: torch.dtype = torch.float32) -> Tensor:
+    """2^(-8 (head + 1) / heads)."""
+    return torch.exp2((head + 1).to(dtype) * (-8 / heads))
+
+
+def alibi(heads: int, slopes: Tensor | None = None) -> ScoreMod:
+    """score - slope[h] * |i - j|."""
+
+    def add_alibi(score: Tensor, b: Tensor, h: Tensor, i: Tensor, j: Tensor) -> Tensor:
+        # fp32 holds every position below 2^24 exactly. Converting first costs once a row, not once a score.
+        dtype = torch.float64 if score.dtype == torch.float64 else torch.float32
+        slope = alibi_slope(h, heads, dtype) if slopes is None else slopes[h]
+        return score - slope * (i.to(dtype) - j.to(dtype)).abs()
+
+    return add_alibi
+
+
+def head_bias(bias: Tensor) -> ScoreMod:
+    """score + bias[b, h]."""
+
+    def add_head_bias(score: Tensor, b: Tensor, h: Tensor, i: Tensor, j: Tensor) -> Tensor:
+        return score + bias[b, h]
+
+    return add_head_bias
+
+
+def softcap(cap: float, tanh: Callable[[Tensor], Tensor] = torch.tanh) -> ScoreMod:
+    """cap * tanh(score / cap)."""
+
+    def apply_softcap(score: Tensor, b: Tensor, h: Tensor, i: Tensor, j: Tensor) -> Tensor:
+        return cap * tanh(score * (1 / cap))
+
+    return apply_softcap
+
+
+@dataclass(frozen=True)
+class Scoring:
+    """All that shapes the scores. `head_bias` and `custom` act right after ALiBi, on its side of the cap."""
+
+    scale: float | None = None
+    softcap: float | None = None
+    alibi: bool = False
+    order: str = "alibi_then_cap"
+    slopes: Tensor | None = None
+    head_bias: Tensor | None = None
+    custom: ScoreMod | None = None
+    tanh: Callable[[Tensor], Tensor] = torch.tanh
+
+    def score_mod(self, heads: int, offset: int = 0, key_offset: int = 0) -> ScoreMod:
+        """One mod over query rows and key columns. Query row 0 lies on column `offset`, at `key_offset` + `offset`."""
+        biases = []
+        if self.alibi:
+            biases.append(alibi(heads, self.slopes))
+        if self.head_bias is not None:
+            biases.append(head_bias(self.head_bias))
+        if self.custom is not None:
+            biases.append(self.custom)
+        caps = [softcap(self.softcap, self.tanh)] if self.softcap else []
+        mods = biases + caps if self.order == "alibi_then_cap" else caps + biases
+
+        def apply_all(score: Tensor, b: Tensor, h: Tensor, row: Tensor, column: Tensor) -> Tensor:
+            for mod in mods:
+                score = mod(score, b, h, row + (offset + key_offset), column + key_offset)
+            return score
+
+        return apply_all
+
+
+class LearnedAlibi(nn.Module):
+    """ALiBi whose slopes train, starting from the usual ones: the worked example of `model.attention.score_mod`."""
+
+    def __init__(self, heads: int) -> None:
+        super().__init__()
+        self.log_slopes = nn.Parameter(alibi_slope(torch.arange(heads), heads).log())
+
+    def forward(self, score: Tensor, b: Tensor, h: Tensor, i: Tensor, j: Tensor) -> Tensor:
+        return score - self.log_slopes[h].exp() * (i - j).abs()
+
+
+def build_score_mod(settings: Mapping[str, Any], heads: int) -> nn.Module:
+    """Build the module that `_target_` names from the other settings. It gets `heads` if it asks for that."""
+    arguments = dict(settings)
+    target = arguments.pop("_target_")
+    try:
+        kind = pkgutil.resolve_name(str(target))
+    except (ImportError, AttributeError, ValueError) as error:
+        raise SettingError(
+            f"model.attention.score_mod._target_={target} cannot be imported: {error}\n"
+            "Name it as module.Class, with the module's folder on PYTHONPATH."
+        ) from None
+    if not (isinstance(kind, type) and issubclass(kind, nn.Module)):
+        raise SettingError(f"model.attention.score_mod._target_={target} must be a subclass of torch.nn.Module.")
+    if "heads" in inspect.signature(kind).parameters:
+        arguments.setdefault("heads", heads)
+    try:
+        return kind(**arguments)
+    except TypeError as error:
+        raise SettingError(f"model.attention.score_mod does not fit the arguments of {target}: {error}") from None

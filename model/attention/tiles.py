@@ -1,0 +1,54 @@
+"""Tile sizes for the attention kernels: measured ones on Hopper, and small ones that fit any other card."""
+
+from typing import NamedTuple
+
+import torch
+
+from model.hardware import is_hopper, shared_memory_kib
+
+
+class Tile(NamedTuple):
+    queries: int
+    keys: int
+    warps: int
+    stages: int
+
+
+class Tiles(NamedTuple):
+    forward: Tile
+    grad_q: Tile
+    grad_kv: Tile
+
+
+# By head size rounded up to 64 or 128. The fastest of `benchmarks/tune.py` on an H100, on packed rows of 2048.
+HOPPER = {
+    64: Tiles(Tile(64, 64, 4, 3), Tile(64, 64, 4, 3), Tile(64, 64, 4, 3)),
+    128: Tiles(Tile(64, 64, 4, 2), Tile(64, 64, 4, 2), Tile(64, 64, 4, 2)),
+}
+SAFE = Tiles(Tile(64, 32, 4, 2), Tile(64, 32, 4, 2), Tile(32, 64, 4, 2))  # within 99 KiB at heads of 128
+
+
+def triton_tiles(device: torch.device, dtype: torch.dtype, head_dim: int) -> Tiles:
+    if is_hopper(device) and dtype != torch.float32:
+        return HOPPER[64 if head_dim <= 64 else 128]
+    return SAFE
+
+
+def flex_options(forward: Tile, backward: Tile) -> dict[str, int]:
+    """Flex's `kernel_options`. Its one backward kernel takes `backward` for dk and dv, and the transpose for dq."""
+    options = {"fwd_BLOCK_M": forward.queries, "fwd_BLOCK_N": forward.keys}
+    options |= {"fwd_num_warps": forward.warps, "fwd_num_stages": forward.stages}
+    options |= {"bwd_BLOCK_M1": backward.queries, "bwd_BLOCK_N1": backward.keys}
+    options |= {"bwd_BLOCK_M2": backward.keys, "bwd_BLOCK_N2": backward.queries}
+    return options | {"bwd_num_warps": backward.warps, "bwd_num_stages": backward.stages}
+
+
+def flex_tiles(device: torch.device, dtype: torch.dtype, head_dim: int) -> tuple[int, dict[str, int]]:
+    """The block size of Flex's mask, and its `kernel_options`. Empty options leave the tiles to PyTorch."""
+    if device.type != "cuda":
+        return 128, {}
+    if is_hopper(device) and dtype != torch.float32 and head_dim <= 128:
+        return 64, flex_options(Tile(64, 64, 4, 3), Tile(64, 64, 4, 3 if head_dim <= 64 else 2))
+    if shared_memory_kib(device) < 160 and head_dim > 64:
+        return 128, flex_options(Tile(32, 32, 4, 1), Tile(16, 32, 4, 1))
+    return 128, {}

@@ -1,0 +1,29 @@
+"""What a device can run."""
+
+import importlib.util
+
+import torch
+
+
+def triton_obstacle(device: torch.device) -> str | None:
+    """Why Triton kernels cannot run on `device`, as a clause, or None if they can."""
+    if device.type != "cuda":
+        return "which runs only on a CUDA GPU"
+    if importlib.util.find_spec("triton") is None:
+        return "which is not installed"
+    if torch.cuda.get_device_capability(device) < (7, 5):
+        return "which needs a GPU of compute capability 7.5 or more"
+    return None
+
+
+def is_nvidia(device: torch.device) -> bool:
+    return device.type == "cuda" and torch.version.hip is None
+
+
+def is_hopper(device: torch.device) -> bool:
+    return is_nvidia(device) and torch.cuda.get_device_capability(device)[0] == 9
+
+
+def shared_memory_kib(device: torch.device) -> int:
+    """The most shared memory that one thread block can have."""
+    return getattr(torch.cuda.get_device_properties(device), "shared_memory_per_block_optin", 65536) // 1024

@@ -1,0 +1,27 @@
+"""A projection without bias. Its weight stays fp32 and is cast to the input's dtype for each product."""
+
+from typing import NamedTuple
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor, nn
+
+
+class Normed(NamedTuple):
+    """A norm's output, `values * gain`, with the multiplication left to the projection that reads it."""
+
+    values: Tensor
+    gain: Tensor | None = None
+
+
+class Linear(nn.Module):
+    def __init__(self, fan_in: int, fan_out: int, std: float) -> None:
+        super().__init__()
+        self.weight = nn.Parameter(torch.randn(fan_out, fan_in) * std)
+
+    def scaled_weight(self, gain: Tensor | None) -> Tensor:
+        return self.weight if gain is None else self.weight * gain
+
+    def forward(self, x: Tensor, gain: Tensor | None = None) -> Tensor:
+        """(x * gain) @ weight.T"""
+        return F.linear(x, self.scaled_weight(gain).to(x.dtype))

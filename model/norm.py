@@ -1,0 +1,68 @@
+"""Zero-centred RMSNorm: x * rsqrt(mean(x^2) + eps) * (1 + weight), computed in at least fp32."""
+
+from collections.abc import Callable
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+
+from model.linear import Normed
+
+
+def _wide(x: Tensor) -> Tensor:
+    return x.to(torch.promote_types(x.dtype, torch.float32))
+
+
+def _inverse_rms(x: Tensor, eps: float) -> Tensor:
+    return torch.rsqrt(_wide(x).square().mean(-1, keepdim=True) + eps)
+
+
+def rms_norm(x: Tensor, weight: Tensor, eps: float) -> Tensor:
+    return (x * _inverse_rms(x, eps) * (1 + _wide(weight))).to(x.dtype)
+
+
+class _Normalize(torch.autograd.Function):
+    """Saves its output, which the next projection keeps anyway, in place of its input."""
+
+    @staticmethod
+    def forward(ctx: Any, x: Tensor, eps: float) -> Tensor:
+        inverse_rms = _inverse_rms(x, eps)
+        unit = (x * inverse_rms).to(x.dtype)
+        ctx.save_for_backward(unit, inverse_rms)
+        return unit
+
+    @staticmethod
+    def backward(ctx: Any, grad: Tensor) -> tuple[Tensor, None]:
+        unit, inverse_rms = ctx.saved_tensors
+        along = (_wide(grad) * unit).mean(-1, keepdim=True)
+        return ((grad - unit * along) * inverse_rms).to(grad.dtype), None
+
+
+def normalize(x: Tensor, eps: float) -> Tensor:
+    """RMSNorm without a weight."""
+    return _Normalize.apply(x, eps)
+
+
+class RMSNorm(nn.Module):
+    def __init__(self, width: int, eps: float) -> None:
+        super().__init__()
+        self.eps = eps
+        self.weight = nn.Parameter(torch.zeros(width))
+        self.fused: Callable[[Tensor, Tensor, float], Tensor] | None = None
+
+    def use(self, path: str) -> None:
+        self.fused = None
+        if path == "fla":
+            from model.norm_fla import fla_rms_norm  # importing FLA takes seconds, and warns without a GPU
+
+            self.fused = fla_rms_norm
+
+    def forward(self, x: Tensor) -> Tensor:
+        return (self.fused or rms_norm)(x, self.weight, self.eps)
+
+    def factored(self, x: Tensor) -> Normed:
+        """The same for a projection to read, which multiplies 1 + weight into its own matrix.
+
+        The weight's gradient then comes from that matrix instead of a sum over all tokens, and x need not be kept.
+        """
+        return Normed(self(x)) if self.fused else Normed(normalize(x, self.eps), 1 + _wide(self.weight))
