@@ -1,0 +1,1 @@
+"""What happens around the training step: metrics, checkpoints, stops and health."""

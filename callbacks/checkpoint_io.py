@@ -1,0 +1,148 @@
+"""Write checkpoints atomically, and read them without running any code from them."""
+
+import os
+import pickle
+import re
+import shutil
+import zipfile
+import zlib
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+from pathlib import Path
+from typing import Any, BinaryIO
+
+import torch
+
+FORMAT_VERSION = 1
+
+
+class CheckpointError(ValueError):
+    """A checkpoint that cannot be read or written."""
+
+
+class DamagedCheckpoint(CheckpointError):
+    """Cut short or altered, so that an older one may serve."""
+
+
+@contextmanager
+def atomic_file(path: Path) -> Iterator[BinaryIO]:
+    """Write `path` so that it is at every moment either the old file or the whole new one, also after a power cut."""
+    partial = path.with_name(f".{path.name}.partial")
+    try:
+        partial.unlink(missing_ok=True)  # a killed `link` may have left a second name of a good checkpoint
+        with partial.open("wb") as file:
+            yield file
+            file.flush()
+            os.fsync(file.fileno())
+        partial.replace(path)
+    finally:
+        partial.unlink(missing_ok=True)
+    folder = os.open(path.parent, os.O_RDONLY)
+    try:
+        os.fsync(folder)
+    finally:
+        os.close(folder)
+
+
+def link(source: Path, path: Path) -> None:
+    """Give a file a second name, atomically. It takes no space, except on a file system without hard links."""
+    if path.exists() and path.samefile(source):
+        return
+    partial = path.with_name(f".{path.name}.partial")
+    partial.unlink(missing_ok=True)
+    try:
+        partial.hardlink_to(source)
+    except OSError:
+        with source.open("rb") as original, atomic_file(path) as copy:
+            shutil.copyfileobj(original, copy)
+    else:
+        partial.replace(path)
+
+
+def write_checkpoint(checkpoint: dict[str, Any], path: Path) -> None:
+    path.parent.mkdir(parents=True, exist_ok=True)
+    with atomic_file(path) as file:
+        try:
+            torch.save(checkpoint, file)
+        except RuntimeError as error:  # after a failed write, PyTorch's writer fails again as it closes
+            if isinstance(error.__context__, OSError):
+                raise error.__context__ from None
+            raise
+
+
+def step_of(path: Path) -> int | None:
+    """The step in a name such as step-000100.ckpt or keep-000100.ckpt."""
+    match = re.fullmatch(r"(?:step|keep)-(\d+)\.ckpt", path.name)
+    return int(match[1]) if match else None
+
+
+def list_checkpoints(folder: Path) -> list[Path]:
+    """The checkpoints of a run folder, or of its checkpoints/ folder: last.ckpt, newest to oldest, best.ckpt."""
+    if (folder / "checkpoints").is_dir():
+        folder = folder / "checkpoints"
+    numbered = sorted(((step_of(path), path) for path in folder.glob("*.ckpt") if step_of(path)), reverse=True)
+    paths = [folder / "last.ckpt", *(path for _, path in numbered), folder / "best.ckpt"]
+    return [path for path in paths if path.is_file()]
+
+
+def read_checkpoint(source: str | Path) -> dict[str, Any]:
+    """A checkpoint file, or the newest of a run folder. Its tensors are on the CPU, mapped from the file."""
+    path = _candidates(Path(source).expanduser())[0]
+    try:
+        return _read(path)
+    except DamagedCheckpoint as error:
+        raise DamagedCheckpoint(f"{error}\nName another checkpoint, or copy this one again.") from error
+
+
+def read_newest_checkpoint(source: Path, warn: Callable[[str], None]) -> tuple[Path, dict[str, Any]]:
+    """Like `read_checkpoint`, but a run's damaged newest checkpoint gives way to the one before, with a warning."""
+    damage: list[str] = []
+    for path in _candidates(source.parent if source.name == "last.ckpt" and source.is_file() else source):
+        try:
+            checkpoint = _read(path)
+        except DamagedCheckpoint as error:
+            damage.append(str(error))
+            continue
+        if damage:
+            warn("\n".join([*damage, f"Falling back to {path}, step {checkpoint['global_step']}."]))
+        return path, checkpoint
+    raise CheckpointError("\n".join([*damage, "There is no whole checkpoint to resume from. Restore one from a copy."]))
+
+
+def _candidates(source: Path) -> list[Path]:
+    if not source.exists():
+        raise CheckpointError(f"{source} does not exist. Name a run folder or a .ckpt file.")
+    paths = list_checkpoints(source) if source.is_dir() else [source]
+    if not paths:
+        raise CheckpointError(f"{source} holds no checkpoint. Name a run folder with checkpoints/, or a .ckpt file.")
+    return paths
+
+
+def _read(path: Path) -> dict[str, Any]:
+    try:
+        # torch.load does not check the archive's CRCs, and would load flipped bits as weights.
+        with zipfile.ZipFile(path) as archive:
+            if archive.testzip() is not None:
+                raise DamagedCheckpoint(f"{path} is damaged: its content does not match its checksums.")
+    except PermissionError as error:
+        raise CheckpointError(f"{path} cannot be read: {error.strerror}.") from error
+    except DamagedCheckpoint:
+        raise
+    except (zipfile.BadZipFile, zlib.error, OSError, EOFError, ValueError, RuntimeError) as error:
+        raise DamagedCheckpoint(f"{path} is truncated or damaged, or is not a checkpoint.") from error
+    foreign = f"{path} is not a Capstan checkpoint"
+    try:
+        checkpoint = torch.load(path, map_location="cpu", weights_only=True, mmap=True)
+    except pickle.UnpicklingError as error:
+        raise CheckpointError(f"{foreign}: it holds Python objects, and loading those could run code.") from error
+    except RuntimeError as error:
+        raise CheckpointError(f"{foreign}: PyTorch cannot read it.") from error
+    record = checkpoint.get("capstan") if isinstance(checkpoint, dict) else None
+    if not isinstance(record, dict) or not isinstance(record.get("format_version"), int):
+        raise CheckpointError(f"{foreign}. Name a run folder, or a file from its checkpoints/.")
+    if record["format_version"] > FORMAT_VERSION:
+        raise CheckpointError(
+            f"{path} has format version {record['format_version']}, and this release reads up to {FORMAT_VERSION}. "
+            "Upgrade Capstan."
+        )
+    return checkpoint

@@ -1,0 +1,60 @@
+"""Every so often, measure what can go wrong in this architecture."""
+
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from callbacks.base import RunCallback
+from capstan.refusal import require_integer
+from model.probe import probe
+
+
+class Health(RunCallback):
+    """Logs under `health/`, every `every_n_steps` and at the last step, on rank 0 and without waiting for the device.
+
+    - Per layer, the largest attention score and the shares of scores and gates near their caps; and the mean
+      log-partition. They come from a plain forward pass over the start of the step's first row.
+    - Per layer and for the rest, the norm of the gradient before clipping and of the update.
+    """
+
+    def __init__(self, every_n_steps: int = 500) -> None:
+        require_integer("callbacks.health.every_n_steps", every_n_steps)
+        self.every_n_steps = every_n_steps
+        self._before: list[Tensor] = []
+
+    def on_train_start(self, trainer: Any, pl_module: Any) -> None:
+        blocks = pl_module.decoder.blocks
+        layers = {p: f"layer_{index}" for index, block in enumerate(blocks) for p in block.parameters()}
+        self._weights: list[Tensor] = pl_module.optimizer.weights
+        self._groups: dict[str, list[int]] = {}
+        for index, weight in enumerate(self._weights):
+            self._groups.setdefault(layers.get(weight, "outside_layers"), []).append(index)
+
+    def on_before_optimizer_step(self, trainer: Any, pl_module: Any, optimizer: Any) -> None:
+        step = trainer.global_step + 1
+        if not trainer.is_global_zero or (step % self.every_n_steps and step != trainer.max_steps):
+            return
+        gradients = [torch.zeros_like(p) if p.grad is None else p.grad for p in self._weights]
+        norms = self._norms(gradients)
+        self._gradient_shares = {name: norm / norms["all"] for name, norm in norms.items() if name != "all"}
+        self._before = [weight.detach().clone() for weight in self._weights]  # the activations are freed by now
+
+    @torch.no_grad()
+    def on_train_batch_end(self, trainer: Any, pl_module: Any, outputs: Any, batch: Any, batch_idx: int) -> None:
+        if not self._before:
+            return
+        torch._foreach_sub_(self._before, self._weights)
+        metrics = {f"update_norm/{name}": norm for name, norm in self._norms(self._before).items()}
+        self._before = []
+        metrics["weight_norm"] = self._norms(self._weights)["all"]
+        total = pl_module.step_metrics["grad_norm"]  # free of fp16's loss scale
+        metrics |= {f"grad_norm/{name}": share * total for name, share in self._gradient_shares.items()}
+        row = (batch[key][0, :1] for key in ("inputs", "document_ids"))
+        metrics |= probe(pl_module.decoder, *row)
+        trainer.logger.log_metrics({f"health/{key}": value for key, value in metrics.items()})
+
+    def _norms(self, tensors: list[Tensor]) -> dict[str, Tensor]:
+        each = torch._foreach_norm(tensors)
+        norms = {name: torch.stack([each[i] for i in indices]).norm() for name, indices in self._groups.items()}
+        return {**norms, "all": torch.stack(list(norms.values())).norm()}

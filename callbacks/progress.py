@@ -1,0 +1,66 @@
+"""A progress bar on a terminal, and plain lines in a log file."""
+
+import time
+from datetime import timedelta
+from typing import Any
+
+from lightning.pytorch import LightningModule
+from rich.console import Console
+from rich.progress import BarColumn, MofNCompleteColumn, Progress, TextColumn
+
+from callbacks.base import RunCallback
+from callbacks.metrics import Row
+from callbacks.trainer import RunTrainer
+
+_SECONDS_BETWEEN_DRAWS = 1.0  # a draw takes about a millisecond
+_SECONDS_BETWEEN_LINES = 10.0
+
+
+class ProgressBar(RunCallback):
+    """Step, loss, tokens/s and the training time left, on stderr. Each validation leaves a line."""
+
+    def __init__(self) -> None:
+        self._console = Console(stderr=True, markup=False, emoji=False, highlight=False, soft_wrap=True)
+        self._bar: Progress | None = None
+        self._status = "warming up"
+        self._shown = -float("inf")
+
+    def on_train_start(self, trainer: Any, pl_module: LightningModule) -> None:
+        if trainer.is_global_zero and self._console.is_terminal:
+            columns = MofNCompleteColumn(), BarColumn(bar_width=20), TextColumn("{task.description}", markup=False)
+            self._bar = Progress(
+                *columns, console=self._console, auto_refresh=False, transient=True, redirect_stdout=False
+            )
+            self._task = self._bar.add_task(self._status, total=trainer.max_steps, completed=trainer.global_step)
+            self._bar.start()
+
+    def on_row(self, trainer: RunTrainer, row: Row) -> None:
+        self._status = f"loss {row['train/loss']:.4f}"
+        if speed := row.get("perf/tokens_per_s"):
+            left = (trainer.max_steps - row["step"]) * row["tokens"] / row["step"] / speed
+            self._status += f"  {speed:,.0f} tokens/s  {timedelta(seconds=round(left))} left"
+        if row["train/skipped_steps"]:
+            self._status += f"  {row['train/skipped_steps']:.0f} skipped"
+        line = f"step {row['step']}/{trainer.max_steps}  {self._status}"
+        if "val/loss" in row:
+            bits = f"  {row['val/bits_per_byte']:.4f} bits per byte" if "val/bits_per_byte" in row else ""
+            self._console.print(f"{line}  val loss {row['val/loss']:.4f}{bits}")
+        elif self._bar is None and self._due(_SECONDS_BETWEEN_LINES):
+            self._console.print(line)
+
+    def on_step_end(self, trainer: RunTrainer) -> None:
+        if self._bar is not None and self._due(_SECONDS_BETWEEN_DRAWS):
+            self._bar.update(self._task, completed=trainer.global_step, description=self._status, refresh=True)
+
+    def _due(self, seconds: float) -> bool:
+        if time.monotonic() - self._shown < seconds:
+            return False
+        self._shown = time.monotonic()
+        return True
+
+    def on_train_end(self, trainer: Any, pl_module: LightningModule) -> None:
+        if self._bar is not None:
+            self._bar.stop()
+
+    def on_close(self, trainer: RunTrainer, exit_code: int) -> None:
+        self.on_train_end(trainer, trainer.module)

@@ -1,0 +1,170 @@
+"""A run's folder and what every run puts in it: config.yaml, summary.json, and its record in each checkpoint."""
+
+import errno
+import fcntl
+import itertools
+import json
+import math
+import shlex
+import sys
+import time
+from pathlib import Path
+from typing import IO, TYPE_CHECKING, Any
+
+import torch
+from omegaconf import OmegaConf
+
+from callbacks.checkpoint_io import FORMAT_VERSION, atomic_file
+from callbacks.metrics import Row
+from capstan.config import escape, text_override
+from capstan.refusal import Refusal
+
+if TYPE_CHECKING:
+    from callbacks.trainer import RunTrainer
+
+
+def to_json(row: Row, indent: int | None = None) -> str:
+    """Strict JSON: NaN and infinity become null."""
+    finite = {key: None if isinstance(v, float) and not math.isfinite(v) else v for key, v in row.items()}
+    return json.dumps(finite, indent=indent, ensure_ascii=False) + "\n"
+
+
+class RunFolder:
+    """`path=None` asks for a new folder under outputs/. With `unique`, a name that is taken gets a suffix."""
+
+    def __init__(self, path: Path | None, config: dict[str, Any], unique: bool = False) -> None:
+        self.path = path or Path("outputs") / time.strftime("%Y-%m-%d_%H-%M-%S")
+        self.config = config
+        self.command: list[str] = []
+        self.notes: list[str] = []  # printed below the opening summary
+        self.latest: Row = {}  # the last value of each metric
+        self.is_open = False
+
+        self.resumed: dict[str, Any] | None = None  # the checkpoint, until Lightning has taken it
+        self.resumed_from: Path | None = None
+        self.earlier_folder: Path | None = None  # of the run that it came from
+        self.branch = False  # that run went on past it
+        self.first_step = 0  # steps done before this process
+        self.saved_step = 0  # of the newest checkpoint
+        self.same_validation = True  # as before the resume
+        self._unique = unique or path is None
+        self._lock: IO[str] | None = None
+
+    def settle(self, trainer: "RunTrainer") -> None:
+        """Rank 0 makes the folder and tells the others, whose clocks may have named another."""
+        if self.resumed:
+            record = self.resumed["capstan"]
+            self.first_step = self.saved_step = self.resumed["global_step"]
+            self.latest = dict(record["metrics"])
+            self.same_validation = record["valid_data"] == _data(trainer).valid_identity()
+        if trainer.is_global_zero:
+            self._claim()
+        path, first_step = trainer.strategy.broadcast((str(self.path), self.first_step))
+        if first_step != self.first_step:
+            raise Refusal(
+                f"Rank {trainer.global_rank} would start at step {self.first_step}, and rank 0 at {first_step}.\n"
+                "Put run_dir on a file system that all nodes share."
+            )
+        self.path = Path(path)
+        self.config["run_dir"] = path
+
+    def _claim(self) -> None:
+        self.path.parent.mkdir(parents=True, exist_ok=True)
+        stem = self.path.name
+        for attempt in itertools.count(2):
+            try:
+                self.path.mkdir(exist_ok=not self._unique)
+                break
+            except FileExistsError:
+                self.path = self.path.with_name(f"{stem}-{attempt}")
+        # A POSIX lock ends with its process however that dies, and the loader's workers do not inherit it.
+        self._lock = (self.path / ".lock").open("w")
+        try:
+            fcntl.lockf(self._lock, fcntl.LOCK_EX | fcntl.LOCK_NB)
+        except OSError as error:
+            if error.errno in (errno.EACCES, errno.EAGAIN):
+                raise Refusal(
+                    f"Another process is training in {self.path}. Stop it, or choose another run_dir."
+                ) from None
+            self.notes.append("This file system has no locks, so nothing keeps a second process out of this folder.")
+
+    def open(self, trainer: "RunTrainer") -> None:
+        with atomic_file(self.path / "config.yaml") as file:
+            file.write(OmegaConf.to_yaml(escape(self.config)).encode())
+        if tokenizer := _data(trainer).tokenizer.state().get("json"):  # for `init_from` on other data
+            with atomic_file(self.path / "tokenizer.json") as file:
+                file.write(tokenizer.encode())
+        self.is_open = True
+        print(self._describe(trainer), file=sys.stderr, flush=True)
+
+    def _describe(self, trainer: "RunTrainer") -> str:
+        module, data, steps = trainer.module, self.config["data"], trainer.max_steps
+        rows, length = data["global_batch_size"], data["seq_len"]
+        micro_batches = math.ceil(math.ceil(rows / trainer.world_size) / data["batch_size"])
+        device = torch.cuda.get_device_name(module.device) if module.device.type == "cuda" else "CPU"
+        dtype = str(module.compute_dtype).removeprefix("torch.")
+        compiled = "compiled" if module.decoder.config.compile else "not compiled"
+        lines = {
+            "run": str(self.path),
+            "parameters": f"{_count_parameters(trainer):,}",
+            **_data(trainer).describe(steps),
+            "steps": f"{steps:,} of {rows} x {length} tokens, {steps * rows * length:,} in all",
+            "devices": f"{trainer.world_size} x {device}, {micro_batches} micro-batch(es) a step, {dtype}, {compiled}",
+            "optimizer": f"{module.optim.name} at {module.optim.lr:g}, {module.optim.describe(steps)}",
+            **module.paths,
+        }
+        width = max(map(len, lines))
+        return "\n".join([*(f"{key:<{width}}  {text}" for key, text in lines.items()), *self.notes])
+
+    def record(self, trainer: "RunTrainer") -> dict[str, Any]:
+        """A checkpoint's `capstan` entry: plain values only."""
+        data = _data(trainer)
+        return {
+            "format_version": FORMAT_VERSION,
+            "model": trainer.module.decoder.config.to_dict(),
+            "tokenizer": data.tokenizer.state(),
+            "config": self.config,
+            "steps": trainer.max_steps,
+            "data": data.identity(),
+            "valid_data": data.valid_identity(),
+            "metrics": self.latest,
+        }
+
+    def write_summary(self, trainer: "RunTrainer", status: str = "running") -> None:
+        summary = self.latest | {
+            "step": trainer.global_step,
+            "status": status,
+            "parameters": _count_parameters(trainer),
+            "valid_data": _data(trainer).valid_identity(),
+            "paths": trainer.module.paths,
+        }
+        with atomic_file(self.path / "summary.json") as file:
+            file.write(to_json(summary, indent=2).encode())
+
+    def close(self, trainer: "RunTrainer", exit_code: int) -> None:
+        try:
+            self.write_summary(trainer, {0: "finished", 1: "failed"}.get(exit_code, "stopped"))
+        finally:
+            if self._lock:
+                self._lock.close()
+        if exit_code == 0:
+            keys = [key for key in ("train/loss", "val/loss", "val/bits_per_byte") if key in self.latest]
+            figures = ", ".join(f"{key} {self.latest[key]:.4f}" for key in keys)
+            print(f"Finished at step {trainer.global_step} with {figures}: {self.path}", flush=True)
+
+    def how_to_resume(self) -> str:
+        if not self.saved_step:
+            return "There is no checkpoint to resume from."
+        where = [text_override("run_dir", self.path), "resume=auto"]
+        if self.resumed_from and not (self.path / "checkpoints" / "last.ckpt").exists():
+            where = [text_override("resume", self.resumed_from)]
+        kept = [argument for argument in self.command if not argument.startswith(("run_dir=", "resume="))]
+        return f"To resume from step {self.saved_step}:\n  {shlex.join([*kept, *where])}"
+
+
+def _data(trainer: "RunTrainer") -> Any:
+    return trainer.datamodule  # type: ignore[attr-defined]
+
+
+def _count_parameters(trainer: "RunTrainer") -> int:
+    return sum(p.numel() for p in trainer.module.decoder.parameters())

@@ -1,0 +1,63 @@
+"""Catch stop signals, and let all ranks act on them at the same step."""
+
+import os
+import signal
+import sys
+import threading
+import time
+from typing import Any
+
+import torch
+import torch.distributed as dist
+
+from capstan.launch import STOP_SIGNALS
+
+
+class Stopped(BaseException):
+    """Raised on every rank at the step boundary after a stop signal, once any checkpoint is written."""
+
+
+class StepRequests:
+    """What some rank wants done at the next step boundary: stop (the signal's number), or save."""
+
+    def __init__(self) -> None:
+        self.signal = 0
+        self.save = False
+        self._received = 0
+        self._first_interrupt: float | None = None
+        self._previous: dict[int, Any] = {}
+        self._group: Any = None
+
+    def listen(self) -> None:
+        if dist.is_available() and dist.is_initialized():
+            self._group = dist.new_group(backend="gloo")  # on the CPU, so that agreeing never waits for a GPU
+        if threading.current_thread() is threading.main_thread():
+            self._previous = {number: signal.signal(number, self._on_signal) for number in STOP_SIGNALS}
+
+    def agree(self, save: bool) -> None:
+        """Set `signal` and `save` to the same values on every rank."""
+        flags = [self._received, int(save)]
+        if self._group is not None:
+            shared = torch.tensor(flags)
+            dist.all_reduce(shared, dist.ReduceOp.MAX, self._group)
+            flags = shared.tolist()
+        self.signal, self.save = flags[0], bool(flags[1])
+
+    def barrier(self) -> None:
+        if self._group is not None:
+            dist.barrier(self._group)
+
+    def close(self) -> None:
+        for number, handler in self._previous.items():
+            signal.signal(number, handler)
+        self._previous, self._group = {}, None
+
+    def _on_signal(self, number: int, _frame: object) -> None:
+        if number == signal.SIGINT:
+            if self._first_interrupt is None:
+                self._first_interrupt = time.monotonic()
+                # Not `print`: the handler may have interrupted one.
+                os.write(sys.__stderr__.fileno(), b"\nStopping after this step. Ctrl-C again quits without saving.\n")  # type: ignore[union-attr]
+            elif time.monotonic() - self._first_interrupt > 1:  # one Ctrl-C comes twice: direct, and from a parent
+                raise KeyboardInterrupt
+        self._received = self._received or number

@@ -1,0 +1,124 @@
+"""Tokens per second, MFU, memory and the wait for data, measured without waiting for the device."""
+
+import resource
+import sys
+import time
+from collections import deque
+from dataclasses import dataclass
+from typing import Any
+
+import torch
+from lightning.pytorch import LightningModule
+
+from callbacks.base import RunCallback
+from callbacks.metrics import Row
+from callbacks.trainer import RunTrainer
+from model.flops import peak_flops, training_flops
+
+WARMUP_STEPS = 10
+
+
+@dataclass
+class _Span:
+    steps: int = 0
+    tokens: int = 0
+    seconds: float = 0.0
+    waited: float = 0.0
+
+    def add(self, tokens: int, seconds: float, waited: float) -> None:
+        self.steps += 1
+        self.tokens += tokens
+        self.seconds += seconds
+        self.waited += waited
+
+
+class Throughput(RunCallback):
+    """Times each step from the end of the one before, so that loading, logging and every callback count.
+
+    On a GPU the ends are events in its queue: their distance is wall-clock time, idle gaps included. Validation and
+    checkpoints are left out. So are a process's first 10 steps, once there are later ones, and its first step, which
+    compiles. Tokens are targets: padding does not count.
+    """
+
+    def __init__(self) -> None:
+        self.tokens = 0
+        self.earlier_seconds = 0.0  # of the processes before a resume
+        self._steps: deque[tuple[int, int, Any, Any, float]] = deque()
+        self._all, self._after_first, self._steady = _Span(), _Span(), _Span()
+        self._mark: Any = None
+        self._waited = 0.0
+
+    def on_train_start(self, trainer: Any, pl_module: Any) -> None:
+        self._cuda = pl_module.device.type == "cuda"
+        self._compiles = self._cuda or pl_module.decoder.config.compile
+        self._peak_flops = peak_flops(pl_module.device, pl_module.compute_dtype)
+
+    def on_train_batch_start(self, trainer: Any, pl_module: LightningModule, batch: Any, batch_idx: int) -> None:
+        if self._mark is None or trainer.paused:
+            self._mark, self._waited, trainer.paused = self._now(), 0.0, False
+        else:
+            self._waited = time.perf_counter() - trainer.step_ended
+
+    def on_train_batch_end(self, trainer: Any, pl_module: Any, outputs: Any, batch: Any, batch_idx: int) -> None:
+        if trainer.is_global_zero:
+            start, self._mark = self._mark, self._now()
+            self._steps.append((trainer.global_step, batch["target_count"], start, self._mark, self._waited))
+
+    def _now(self) -> Any:
+        if not self._cuda:
+            return time.perf_counter()
+        event = torch.cuda.Event(enable_timing=True)
+        event.record()
+        return event
+
+    def _count_up_to(self, step: float) -> _Span:
+        """Add the steps up to `step` to the totals, and return the most settled kind among them."""
+        first, early, steady = _Span(), _Span(), _Span()
+        while self._steps and self._steps[0][0] <= step:
+            _, tokens, start, end, waited = self._steps.popleft()
+            if self._cuda and not end.query():  # only at a checkpoint: a row arrives after its step has ended
+                end.synchronize()
+            seconds = start.elapsed_time(end) / 1000 if self._cuda else end - start
+            if self._all.steps >= WARMUP_STEPS:
+                spans = [steady, self._steady]
+            else:
+                spans = [early, self._after_first] if self._all.steps else [first]
+            for span in (self._all, *spans):
+                span.add(tokens, seconds, waited)
+            self.tokens += tokens
+        return next((span for span in (steady, early) if span.steps), _Span() if self._compiles else first)
+
+    def _train_seconds(self) -> float:
+        """This process's steps, with those of the warm-up counted at the rate of the later ones."""
+        span = next((span for span in (self._steady, self._after_first) if span.steps), self._all)
+        return span.seconds / span.steps * self._all.steps if span.steps else 0.0
+
+    def complete_row(self, trainer: RunTrainer, row: Row) -> None:
+        span = self._count_up_to(row["step"])
+        row["tokens"] = self.tokens
+        if span.steps:
+            row["perf/tokens_per_s"] = span.tokens / span.seconds
+            row["perf/data_wait_share"] = span.waited / span.seconds
+            ids = trainer.module.host_document_ids
+            if self._peak_flops and (tokens := int(ids.count_nonzero())):
+                flops_per_s = training_flops(trainer.module.decoder.config, ids) / tokens * row["perf/tokens_per_s"]
+                row["perf/mfu"] = flops_per_s / (self._peak_flops * trainer.world_size)
+        if self._steady.steps:
+            row["perf/mean_tokens_per_s"] = self._steady.tokens / self._steady.seconds
+        row["perf/train_seconds"] = self.earlier_seconds + self._train_seconds()
+        row["perf/warmup_seconds"] = max(self._all.seconds - self._train_seconds(), 0.0)
+        row["perf/peak_memory_mib"] = _peak_memory(trainer.module.device) / 2**20
+
+    def state_dict(self) -> dict[str, Any]:
+        self._count_up_to(float("inf"))
+        return {"tokens": self.tokens, "seconds": self.earlier_seconds + self._train_seconds()}
+
+    def load_state_dict(self, state_dict: dict[str, Any]) -> None:
+        self.tokens, self.earlier_seconds = state_dict["tokens"], state_dict["seconds"]
+
+
+def _peak_memory(device: torch.device) -> int:
+    """Bytes: PyTorch's allocations on a GPU, the process's resident memory on a CPU."""
+    if device.type == "cuda":
+        return torch.cuda.max_memory_allocated(device)
+    return resource.getrusage(resource.RUSAGE_SELF).ru_maxrss * (1 if sys.platform == "darwin" else 1024)

@@ -1,0 +1,99 @@
+"""Log a run to Weights & Biases, and offline where there is no login."""
+
+import importlib.util
+import secrets
+import sys
+from typing import Any
+
+from lightning.pytorch import LightningModule
+
+from callbacks.base import RunCallback
+from callbacks.metrics import Row
+from callbacks.trainer import RunTrainer
+from capstan.refusal import Refusal
+
+_MODES = (None, "online", "offline", "disabled")
+
+
+class WeightsAndBiases(RunCallback):
+    """One W&B run per training run, continued by a resume and closed with the exit code.
+
+    Rows are plotted against their `step` key. W&B's own step counter only goes up, and would drop the steps that a
+    resume repeats. `run` is W&B's run object, on rank 0, for callbacks that log more than numbers.
+    """
+
+    def __init__(
+        self,
+        project: str = "capstan",
+        entity: str | None = None,
+        name: str | None = None,
+        group: str | None = None,
+        tags: list[str] | None = None,
+        mode: str | None = None,
+        timeout: float = 30,
+    ) -> None:
+        if importlib.util.find_spec("wandb") is None:
+            raise Refusal("wandb is not installed. Install it, or set logger=none.")
+        if mode not in _MODES:
+            raise Refusal(f"logger.mode={mode} is unknown. Choose from online, offline, disabled, or null.")
+        named = {"project": project, "entity": entity, "name": name, "group": group}
+        self._options: dict[str, Any] = {key: str(value) for key, value in named.items() if value is not None}
+        self._options["tags"] = [str(tag) for tag in (tags if isinstance(tags, list) else [tags]) if tag is not None]
+        self.mode, self.timeout = mode, timeout
+        self.id: str | None = None
+        self.run: Any = None
+
+    def on_fit_start(self, trainer: Any, pl_module: LightningModule) -> None:
+        if not trainer.is_global_zero:
+            return
+        import wandb
+
+        if self.id is None or trainer.folder.branch:
+            self.id = secrets.token_hex(4)
+        try:
+            note = self._start(wandb, trainer)
+        except (wandb.errors.UsageError, ValueError) as error:
+            raise Refusal(f"W&B cannot start: {error}\nCheck the logger.* settings, or set logger=none.") from error
+        self.run.define_metric("step")
+        self.run.define_metric("*", step_metric="step")
+        self.run.summary["paths"] = trainer.module.paths
+        print(f"W&B: {note}", file=sys.stderr, flush=True)
+
+    def _start(self, wandb: Any, trainer: RunTrainer) -> str:
+        def start(mode: str) -> Any:
+            return wandb.init(
+                **{"name": trainer.folder.path.name, **self._options},
+                id=self.id,
+                dir=trainer.folder.path,
+                config=trainer.folder.config,
+                mode=mode,
+                resume="allow" if mode == "online" else None,
+                settings=wandb.Settings(silent=True, console="off", init_timeout=self.timeout),
+            )
+
+        mode, reason = self.mode or wandb.setup().settings.mode, ""
+        if mode == "online" and not wandb.login(prompt=False, verify=False):
+            mode, reason = "offline", "no login found, so "
+        if mode == "online":
+            try:
+                self.run = start(mode)
+                return self.run.url
+            except wandb.errors.CommError as error:
+                mode, reason = "offline", f"could not connect ({str(error).splitlines()[0]}), so "
+        self.run = start(mode)
+        if mode == "offline":
+            return f"{reason}logging offline to {trainer.folder.path / 'wandb'}; `wandb sync` uploads it."
+        return mode
+
+    def on_row(self, trainer: RunTrainer, row: Row) -> None:
+        self.run.log(dict(row))
+
+    def on_close(self, trainer: RunTrainer, exit_code: int) -> None:
+        if self.run is not None:
+            self.run.finish(exit_code=exit_code)
+
+    def state_dict(self) -> dict[str, Any]:
+        return {"id": self.id}
+
+    def load_state_dict(self, state_dict: dict[str, Any]) -> None:
+        self.id = state_dict["id"]

@@ -1,0 +1,1 @@
+"""Capstan: pretrain small decoder language models."""

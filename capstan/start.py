@@ -1,0 +1,188 @@
+"""Decide how a run begins (fresh, resumed or from another run's weights) and in which folder."""
+
+import sys
+from collections.abc import Mapping
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+from callbacks.checkpoint_io import list_checkpoints, read_checkpoint, read_newest_checkpoint, step_of
+from callbacks.run_folder import RunFolder
+from capstan.config import flatten, text_override
+from capstan.refusal import Refusal, require_integer
+from data import TextDataModule
+from model import DecoderConfig
+from model.module import LanguageModel
+from model.optim import OptimConfig
+
+_NEW_RUN = "or start a new run from its weights with init_from= in place of resume="
+# The data's identity, in the words of the config.
+_AS_TYPED = {"data.seed": "seed", "data.tokens": "the tokens' digest (data.path, data.tokenizer, data.text_field)"}
+
+
+@dataclass
+class Start:
+    run: RunFolder
+    init_from: dict[str, Any] | None = None  # the checkpoint that a new run takes its weights from
+
+    def check_data(self, data: TextDataModule) -> None:
+        """Refuse data that the checkpoint does not fit. The data must be prepared."""
+        if self.run.resumed:
+            record = self.run.resumed["capstan"]
+            if changes := _differences(record["data"], data.identity(), "data"):
+                raise Refusal(
+                    f"Cannot resume: the data or its order differs from the checkpoint's.\n{_lines(changes)}\n"
+                    f"Repeat the run's own settings (see its config.yaml), {_NEW_RUN}."
+                )
+            if record["valid_data"] != data.valid_identity():
+                self.run.notes.append("The validation set has changed, so earlier validation losses do not compare.")
+        if self.init_from and self.init_from["capstan"]["tokenizer"] != data.tokenizer.state():
+            theirs = self.init_from["capstan"]["config"]["data"]["tokenizer"]
+            raise Refusal(
+                f"init_from was trained with another tokenizer (data.tokenizer={theirs}), so its token ids mean other "
+                "text.\nSet data.tokenizer to the same one: bytes, or the tokenizer.json in that run's folder."
+            )
+
+    def initialize(self, module: LanguageModel) -> None:
+        """Give a new run the weights of `init_from`, and on request its optimizer state."""
+        if self.init_from is None:
+            return
+        checkpoint, self.init_from = self.init_from, None
+        changes = _model_changes(checkpoint, self.run.config)
+        shapes = [
+            {name: t.shape for name, t in state.items()} for state in (checkpoint["state_dict"], module.state_dict())
+        ]
+        if shapes[0] != shapes[1]:
+            raise Refusal(
+                f"The weights of init_from do not fit this model.\n{_lines(changes)}\nSet these keys as they were."
+            )
+        module.load_state_dict(checkpoint["state_dict"])
+        taken = "weights"
+        if self.run.config["init_optimizer"]:
+            module.initial_optimizer_state = checkpoint["optimizer_states"][0]
+            taken = "weights and optimizer state"
+        self.run.notes.append(
+            f"Starting from the {taken} of {self.run.config['init_from']}, step {checkpoint['global_step']}."
+        )
+        self.run.notes += [f"Changed since: {change}" for change in changes]
+
+
+def find_start(config: dict[str, Any], steps: int, timestamped: bool) -> Start:
+    """Read `resume`, `init_from` and `run_dir`. Nothing is written yet.
+
+    A `timestamped` folder has a name that two runs could arrive at by chance; the second then gets a suffix.
+    """
+    require_integer("seed", config["seed"], least=0)
+    resume, init_from = config["resume"], config["init_from"]
+    folder = None if config["run_dir"] is None else Path(str(config["run_dir"])).expanduser()
+    if folder is not None and folder.exists() and not folder.is_dir():
+        raise Refusal(f"run_dir={folder} is a file. Name a folder.")
+    restart = resume == "auto"
+    if restart:
+        if folder is None:
+            raise Refusal("resume=auto continues the run in run_dir, which is not set. Add run_dir=FOLDER.")
+        resume = folder if list_checkpoints(folder) else None
+    elif resume is not None and init_from is not None:
+        raise Refusal("resume continues a run and init_from begins a new one. Give one of them, or use resume=auto.")
+    if config["init_optimizer"] and init_from is None and resume is None:
+        raise Refusal("init_optimizer=true takes the optimizer state from init_from. Add init_from=CHECKPOINT.")
+
+    if resume is not None:
+        return Start(_resume(Path(str(resume)).expanduser(), folder, config, steps, timestamped))
+    if folder is not None and not restart and not timestamped:
+        _require_no_run(folder)
+    start = Start(RunFolder(folder, config, unique=timestamped))
+    if init_from is not None:
+        start.init_from = read_checkpoint(str(init_from))
+        if config["init_optimizer"]:
+            _require_same_optimizer(start.init_from, config, "or leave its state behind with init_optimizer=false")
+    return start
+
+
+def _resume(source: Path, folder: Path | None, config: dict[str, Any], steps: int, timestamped: bool) -> RunFolder:
+    path, checkpoint = read_newest_checkpoint(source, warn=lambda text: print(f"Warning: {text}", file=sys.stderr))
+    step, record = checkpoint["global_step"], checkpoint["capstan"]
+    if changes := _model_changes(checkpoint, config):
+        raise Refusal(
+            f"Cannot resume: the model differs from the checkpoint's.\n{_lines(changes)}\n"
+            "Repeat the run's own settings (see its config.yaml)."
+        )
+    _require_same_optimizer(checkpoint, config, _NEW_RUN)
+    if steps < step:
+        raise Refusal(
+            f"Cannot resume: the checkpoint is at step {step}, past this run's {steps} steps.\n"
+            f"Raise total_tokens, or set trainer.max_steps={max(record['steps'], step)} or more."
+        )
+
+    # Going on from an older checkpoint is a branch. It gets its own folder, so that the later steps survive.
+    home = path.parent.parent if path.parent.name == "checkpoints" else None
+    chosen = source.is_file() and source.name != "last.ckpt"
+    branch = bool(chosen and home and any((step_of(other) or 0) > step for other in list_checkpoints(home)))
+    if folder is None and not branch:
+        folder = home
+    in_place = bool(folder and home and folder.resolve() == home.resolve())
+    if in_place and branch:
+        raise Refusal(
+            f"{folder} holds checkpoints after step {step}, which going on from {path.name} would overwrite.\n"
+            "Give another run_dir, or none."
+        )
+    if folder is not None and not in_place and not timestamped:
+        _require_no_run(folder)
+
+    run = RunFolder(folder, config, unique=timestamped and not in_place)
+    run.resumed, run.resumed_from, run.earlier_folder, run.branch = checkpoint, path, home, branch
+    if step == steps:
+        run.notes.append(f"This run has done its {steps} steps. Raise total_tokens or trainer.max_steps to extend it.")
+    else:
+        run.notes.append(f"Resuming at step {step} from {path}.")
+    if steps != record["steps"] and step < steps:
+        before, now = OptimConfig.from_dict(record["config"]["optim"]), OptimConfig.from_dict(config["optim"])
+        run.notes.append(
+            f"The run now has {steps} steps instead of {record['steps']}, and its schedule is laid out anew over them: "
+            f"the rate goes from {before.lr * before.factor(step - 1, record['steps']):.3g} at step {step} to "
+            f"{now.lr * now.factor(step, steps):.3g} at the next ({now.describe(steps)})."
+        )
+    for group in ("optim", "loss"):
+        run.notes += [f"Changed: {change}" for change in _differences(record["config"][group], config[group], group)]
+    return run
+
+
+def _require_no_run(folder: Path) -> None:
+    metrics = folder / "metrics.jsonl"
+    if list_checkpoints(folder) or (metrics.is_file() and metrics.stat().st_size):
+        raise Refusal(
+            f"{folder} already holds a run.\nContinue it with {text_override('resume', folder)} (or resume=auto), "
+            "or choose another run_dir."
+        )
+
+
+def _require_same_optimizer(checkpoint: Mapping[str, Any], config: Mapping[str, Any], other_way: str) -> None:
+    theirs, ours = checkpoint["capstan"]["config"]["optim"]["name"], config["optim"]["name"]
+    if theirs != ours:
+        raise Refusal(f"The checkpoint holds the state of {theirs}, not {ours}.\nSet optim.name={theirs}, {other_way}.")
+
+
+def _model_changes(checkpoint: Mapping[str, Any], config: Mapping[str, Any]) -> list[str]:
+    """Both sides go through today's DecoderConfig, so a key added since the checkpoint takes its default."""
+    theirs = DecoderConfig.from_dict(checkpoint["capstan"]["model"])
+    ours = DecoderConfig.from_dict({**config["model"], "vocab_size": theirs.vocab_size})
+    return _differences(theirs.architecture(), ours.architecture(), "model")
+
+
+def _differences(theirs: Mapping[str, Any], ours: Mapping[str, Any], group: str) -> list[str]:
+    """The checkpoint's keys whose values have changed. Keys that a later release added do not count."""
+    before, now = flatten(theirs, f"{group}."), flatten(ours, f"{group}.")
+    return [
+        f"{_AS_TYPED.get(key, key)} was {_show(value)}, and is now {_show(now.get(key))}"
+        for key, value in before.items()
+        if value != now.get(key)
+    ]
+
+
+def _show(value: Any) -> str:
+    text = "null" if value is None else str(value)
+    return text if len(text) <= 60 else f"{text[:57]}..."
+
+
+def _lines(changes: list[str]) -> str:
+    return "\n".join(f"  {change}" for change in changes)

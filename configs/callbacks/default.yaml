@@ -1,0 +1,27 @@
+# Switch one off with callbacks.NAME=null. Any Lightning callback can be added under a new name.
+throughput:
+  _target_: callbacks.throughput.Throughput
+
+health:
+  _target_: callbacks.health.Health
+  every_n_steps: 500
+
+profiler:
+  _target_: callbacks.profiler.Profiler
+  first_step: null # null: no trace
+  steps: 3
+
+local_metrics:
+  _target_: callbacks.local_metrics.LocalMetrics
+  plot: true
+
+progress:
+  _target_: callbacks.progress.ProgressBar
+
+checkpoints:
+  _target_: callbacks.checkpoints.Checkpoints
+  every_n_steps: 1000
+  every_n_minutes: 15
+  keep_last: 3
+  keep_best: true
+  keep_every_n_steps: null

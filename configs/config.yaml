@@ -1,0 +1,21 @@
+defaults:
+  - _self_
+  - model: default
+  - data: default
+  - loss: default
+  - optim: default
+  - trainer: default
+  - callbacks: default
+  - logger: wandb
+  - hydra: default
+  - experiment: tiny
+
+seed: 0
+total_tokens: null # the run's length, unless trainer.max_steps is set
+
+run_dir: null # null: a new folder under outputs/, or the folder that `resume` names
+cache_dir: null # token stores; null: the user's cache folder
+
+resume: null # a run folder or a checkpoint; auto: continue run_dir if it has a checkpoint
+init_from: null # a run folder or a checkpoint whose weights begin a new run
+init_optimizer: false # with init_from: take its optimizer state too

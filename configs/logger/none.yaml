@@ -1,0 +1,1 @@
+# No W&B. The run folder still gets all the metrics.

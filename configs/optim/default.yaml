@@ -1,0 +1,17 @@
+name: adamw # adamw | muon (on the blocks' matrices, with AdamW on the rest)
+lr: 1.0e-3
+embedding_lr: null # of the embedding and an untied head; null: lr
+weight_decay: 0.1 # never on norms or other vectors
+embedding_weight_decay: null # null: weight_decay
+betas: [0.9, 0.95]
+eps: 1.0e-8
+momentum: 0.95 # Muon's
+
+schedule: wsd # wsd (warmup, stable, linear decay) | cosine
+warmup: 0.1 # share of the run
+decay: 0.4 # share of the run; wsd only
+min_lr_share: 0.0 # share of the rate that the decay ends at
+
+grad_clip: 1.0 # largest gradient norm; null: no clipping
+spike_factor: null # skip a step whose gradient norm exceeds this many times the usual one
+max_skips_in_a_row: 50 # then the run ends with a message; null: never

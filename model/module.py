@@ -1,0 +1,146 @@
+"""The training step and validation, as a LightningModule. One Lightning batch is one optimizer step."""
+
+import hashlib
+import math
+from collections.abc import Mapping
+from contextlib import nullcontext
+from typing import Any
+
+import torch
+from lightning.pytorch import LightningModule
+from lightning.pytorch.strategies import ParallelStrategy
+from torch import Tensor
+
+from model import Decoder
+from model.gradient_guard import GradientGuard
+from model.optim import DecoderOptimizer, OptimConfig
+
+
+class LanguageModel(LightningModule):
+    """A decoder with its loss and optimizer.
+
+    A step never waits for the device. Its figures stay there, in `step_metrics`, for whoever wants to read them.
+    `loss` is a `losses.LinearCrossEntropy`; `valid_bytes` gives each validation source's size in UTF-8 bytes.
+    """
+
+    def __init__(
+        self,
+        decoder: Decoder,
+        loss: Any,
+        optim: OptimConfig,
+        compute_dtype: torch.dtype,
+        seed: int,
+        valid_bytes: Mapping[str, int],
+    ) -> None:
+        super().__init__()
+        self.automatic_optimization = False
+        self.decoder, self.loss, self.optim = decoder, loss, optim
+        self.compute_dtype, self.seed, self.valid_bytes = compute_dtype, seed, dict(valid_bytes)
+        self.initial_optimizer_state: dict[str, Any] | None = None
+        self.paths: dict[str, str] = {}
+        self.step_metrics: dict[str, Tensor | float] = {}
+        self.validation_metrics: dict[str, float] = {}
+
+    def configure_model(self) -> None:
+        device = self.trainer.strategy.root_device
+        self.to(device)
+        self.paths = {
+            **self.decoder.prepare(device, self.compute_dtype).describe(),
+            "loss": self.loss.prepare(device, self.compute_dtype),
+        }
+        scale_loss = self.compute_dtype == torch.float16
+        self.guard = GradientGuard(self.optim.grad_clip, self.optim.spike_factor, scale_loss, device)
+
+    def configure_optimizers(self) -> DecoderOptimizer:
+        self.optimizer = DecoderOptimizer(self.decoder, self.optim)
+        if self.initial_optimizer_state is not None:
+            self.optimizer.load_state_dict(self.initial_optimizer_state)
+            self.initial_optimizer_state = None
+        return self.optimizer
+
+    def transfer_batch_to_device(self, batch: dict[str, Any], device: torch.device, dataloader_idx: int) -> Any:
+        if self.trainer.training:
+            self.host_document_ids = batch["document_ids"]  # FLOPs are counted from these, without a copy back
+        asynchronous = device.type == "cuda"
+        return {
+            key: v.to(device, non_blocking=asynchronous) if isinstance(v, Tensor) else v for key, v in batch.items()
+        }
+
+    def training_step(self, batch: dict[str, Any]) -> None:
+        """`inputs`, `targets` and `document_ids` are [micro_batches, rows, seq_len]."""
+        step, ranks, strategy = self.global_step, self.trainer.world_size, self.trainer.strategy
+        self._reseed(step)
+        # DDP averages over ranks, so this makes the step's loss the mean over all its targets, however they are split.
+        divisor = max(batch["target_count"], 1) / ranks
+        count = len(batch["inputs"])
+        parts = []
+        for index in range(count):
+            local = index < count - 1 and isinstance(strategy, ParallelStrategy)
+            with strategy.block_backward_sync() if local else nullcontext():  # type: ignore[attr-defined]
+                inputs, targets, ids = (batch[key][index] for key in ("inputs", "targets", "document_ids"))
+                parts.append(self.micro_step(inputs, targets, ids, divisor))
+        losses = sum(parts[1:], start=parts[0])
+        if ranks > 1:
+            losses = strategy.reduce(losses, reduce_op="sum") / ranks
+
+        norm, gradient_divisor, skip = self.guard([p.grad for p in self.optimizer.weights if p.grad is not None])
+        factor = self.optim.factor(step, self.trainer.max_steps)
+        self.optimizer.set_rate(factor)
+        self.optimizers().step(divisor=gradient_divisor, skip=skip)  # type: ignore[union-attr, call-overload]
+        self.optimizer.zero_grad(set_to_none=True)
+
+        self.step_metrics = {
+            "train/loss": losses[0],
+            "train/z_loss": losses[1],
+            "lr": self.optim.lr * factor,
+            "grad_norm": norm,
+            "train/skipped_steps": self.guard.skipped,
+            "train/skipped_in_a_row": self.guard.skipped_in_a_row,
+        }
+        if self.guard.scale_loss:
+            self.step_metrics["train/loss_scale"] = self.guard.loss_scale
+
+    def micro_step(self, inputs: Tensor, targets: Tensor, document_ids: Tensor, divisor: float | Tensor) -> Tensor:
+        """Forward and backward of [rows, seq_len]. Returns its share of the step's [cross-entropy, z-loss]."""
+        states = self.decoder(inputs, document_ids)
+        objective, cross_entropy, z_loss = self.loss(states, self.decoder.head_weight, targets, divisor=divisor)
+        self.manual_backward(objective * self.guard.loss_scale if self.guard.scale_loss else objective)
+        return torch.stack((cross_entropy, z_loss))
+
+    def _reseed(self, step: int) -> None:
+        """Random state is a function of (seed, step, rank), so a checkpoint needs none."""
+        digest = hashlib.blake2b(f"{self.seed} {step} {self.global_rank}".encode(), digest_size=7).digest()
+        seed = int.from_bytes(digest)
+        torch.default_generator.manual_seed(seed)  # torch.manual_seed would visit every backend and every GPU
+        if self.device.type == "cuda":
+            torch.cuda.default_generators[self.device.index].manual_seed(seed)
+
+    def on_validation_epoch_start(self) -> None:
+        # Per source: summed cross-entropy in nats, and targets.
+        self._sums = torch.zeros(len(self.valid_bytes), 2, dtype=torch.float64, device=self.device)
+
+    def validation_step(self, batch: dict[str, Tensor]) -> None:
+        states = self.decoder(batch["inputs"], batch["document_ids"], alone=True)
+        logprobs = self.loss.token_logprobs(states, self.decoder.head_weight, batch["targets"])
+        rows = torch.stack((-logprobs.double().sum(1), (batch["targets"] >= 0).double().sum(1)), dim=1)
+        self._sums.index_add_(0, batch["source"], rows)
+
+    def on_validation_epoch_end(self) -> None:
+        sums = self.trainer.strategy.reduce(self._sums, reduce_op="sum").cpu()
+        nats, targets = sums.sum(0).tolist()
+        self.validation_metrics = {"val/loss": nats / targets}
+        # Bytes are known for whole sources only, so `limit_val_batches` leaves bits per byte out.
+        whole = self.trainer.num_val_batches[0] == len(self.trainer.val_dataloaders)  # type: ignore[arg-type]
+        if whole:
+            self.validation_metrics["val/bits_per_byte"] = nats / math.log(2) / sum(self.valid_bytes.values())
+        for (name, size), (nats, targets) in zip(self.valid_bytes.items(), sums.tolist(), strict=True):
+            if len(self.valid_bytes) > 1 and targets:
+                self.validation_metrics[f"val/{name}/loss"] = nats / targets
+                if whole:
+                    self.validation_metrics[f"val/{name}/bits_per_byte"] = nats / math.log(2) / size
+
+    def on_save_checkpoint(self, checkpoint: dict[str, Any]) -> None:
+        checkpoint["gradient_guard"] = self.guard.state_dict()
+
+    def on_load_checkpoint(self, checkpoint: dict[str, Any]) -> None:
+        self.guard.load_state_dict(checkpoint["gradient_guard"])

@@ -1,0 +1,53 @@
+"""Pretrain a decoder: `python train.py experiment=small optim.lr=6e-4`. Add `-m` to sweep."""
+
+from collections.abc import Sequence
+
+import hydra
+from omegaconf import DictConfig
+
+from capstan.config import resolve, run_length
+from capstan.launch import launch, run_job
+
+
+def train(cfg: DictConfig, command: Sequence[str] = ()) -> float:
+    """Run one training in this process and return its last validation loss.
+
+    `command` is the command line that started it, which a stopped run prints with `resume=`.
+    """
+    # Imported here: they take seconds, and neither `--help` nor the parent of a sweep needs them.
+    import torch
+
+    from capstan.parts import build_data, build_loss, build_trainer, choose_hardware
+    from capstan.start import find_start
+    from model import Decoder, DecoderConfig, choose_paths
+    from model.module import LanguageModel
+    from model.optim import OptimConfig
+
+    # Refuse what cannot work before any download or compile. The vocabulary is not known yet.
+    config = resolve(cfg)
+    steps, tokens = run_length(config)
+    optim = OptimConfig.from_dict(config["optim"])
+    hardware = choose_hardware(config["trainer"])
+    choose_paths(DecoderConfig.from_dict({**config["model"], "vocab_size": 1}), hardware.device, hardware.dtype)
+    loss = build_loss(config["loss"], hardware)
+    start = find_start(config, steps, timestamped="${now:" in str(cfg._get_node("run_dir")))
+    trainer = build_trainer(config, steps, hardware, start.run, command)
+
+    data = build_data(config, tokens)
+    data.prepare()
+    start.check_data(data)
+
+    torch.manual_seed(config["seed"])
+    decoder = Decoder(DecoderConfig.from_dict({**config["model"], "vocab_size": data.tokenizer.vocab_size}))
+    module = LanguageModel(decoder, loss, optim, hardware.dtype, config["seed"], data.valid_bytes)
+    start.initialize(module)
+    return trainer.run(module, data)
+
+
+@hydra.main(config_path="configs", config_name="config", version_base="1.3")
+def main(cfg: DictConfig) -> float:
+    return run_job(train, cfg, script=__file__)
+
+
+if __name__ == "__main__":
+    launch(main)
