@@ -11,10 +11,10 @@ from torch.utils.data import Dataset
 from data.build import cache_folder, prepare_store
 from data.corpus import READ_KEYS
 from data.errors import DataError, check_count
+from data.hub import open_source
 from data.packing import BestFit, Layout
 from data.records import ReadSettings
 from data.rows import Mixture, Row, SourceRows, shuffler
-from data.sources import open_source
 from data.store import Documents
 from data.tokenizer import Tokenizer
 

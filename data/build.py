@@ -7,7 +7,7 @@ import shutil
 import sys
 import time
 from collections.abc import Iterator
-from concurrent.futures import Future, ThreadPoolExecutor
+from concurrent.futures import ThreadPoolExecutor
 from contextlib import contextmanager
 from dataclasses import dataclass, field
 from datetime import timedelta
@@ -22,7 +22,7 @@ from rich.progress import BarColumn, Progress, TextColumn
 
 from data.errors import DataError, first_line, say
 from data.read_binary import GPT2_END_OF_TEXT
-from data.sources import FileSource, Source
+from data.sources import Source
 from data.store import Manifest, StoreWriter, TokenStore, read_manifest
 from data.tokenizer import ByteTokenizer, SubwordTokenizer, Tokenizer
 
@@ -104,39 +104,36 @@ class _Builder:
         self.token_bytes = _gpt2_token_bytes(tokenizer, source) if source.pretokenized else None
 
     def run(self) -> None:
-        manifest, label = self.manifest, self.source.label
+        manifest = self.manifest
         self._announce()
         with _Meter() as meter, ThreadPoolExecutor(1) as pool:
-            # The tokenizer releases the GIL, so a file's next batch is read while this one is encoded.
-            pending: Future[None] | None = None
+            # The tokenizer releases the GIL, so the next batch is read while this one is encoded.
+            pending = pool.submit(lambda: None)
             for batch in self._batches():
-                if pending:
-                    pending.result()
+                pending.result()
+                if _suffices(manifest, self.targets):
+                    break
                 pending = pool.submit(self._store, batch)
-                if self.source.streamed:  # read nothing that the budget may not need
-                    pending.result()
-                    if _suffices(manifest, self.targets):
-                        self.writer.commit()
-                        break
                 meter.show(*self._progress())
             else:
-                if pending:
-                    pending.result()
-                self._finish()
-        say(f"{label}: {manifest.documents:,} documents, {manifest.tokens:,} tokens{skipped_note(manifest)}")
+                pending.result()
+                if not manifest.documents:
+                    raise DataError(f"{self.source.label} has no documents{skipped_note(manifest)}.")
+                self._commit(finished=True)
+        say(
+            f"{self.source.label}: {manifest.documents:,} documents, {manifest.tokens:,} tokens{skipped_note(manifest)}"
+        )
 
-    def _finish(self) -> None:
-        if isinstance(self.source, FileSource) and self.source.changed():
-            shutil.rmtree(self.writer.folder)
+    def _commit(self, finished: bool = False) -> None:
+        if self.source.changed():
             raise DataError(f"{self.source.label} changed while it was being read. Run again once it is complete.")
-        if not self.manifest.documents:
-            raise DataError(f"{self.source.label} has no documents{skipped_note(self.manifest)}.")
-        self.writer.commit(finished=True)
+        self.writer.commit(finished)
+        self.committed = self.manifest.tokens
 
     def _batches(self) -> Iterator[_Batch]:
         batch, size, rows = _Batch(), 0, 0
-        # A token is at least a character, so a small budget is not overshot by much.
-        most = min(BATCH_CHARACTERS, self.targets or BATCH_CHARACTERS)
+        # Smaller batches for a small budget, so that it is not overshot by much.
+        most = min(BATCH_CHARACTERS, self.targets // 8) if self.targets else BATCH_CHARACTERS
         for record in self.source.read(self.manifest.cursor):
             rows += 1
             if record is None:
@@ -171,13 +168,12 @@ class _Builder:
         manifest.bad_rows += len(batch.bad_rows)
         manifest.first_bad_row = manifest.first_bad_row or next(iter(batch.bad_rows), None)
         manifest.cursor = batch.cursor
-        if manifest.tokens - self.committed >= SHARD_TOKENS:
-            self.writer.commit()
-            self.committed = manifest.tokens
+        if manifest.tokens - self.committed >= SHARD_TOKENS or self.source.streamed:  # a stream may stop anywhere
+            self._commit()
 
     def _announce(self) -> None:
         tokens = self.targets
-        if isinstance(self.source, FileSource) and (size := self.source.plain_size()) is not None:
+        if (size := self.source.plain_size()) is not None:
             # English takes about 4 bytes a subword token.
             tokens = size // (2 if self.source.pretokenized else 1 if isinstance(self.tokenizer, ByteTokenizer) else 4)
         need = "" if tokens is None else f"needs about {decimal(tokens * np.dtype(self.manifest.dtype).itemsize)}, "
@@ -185,13 +181,12 @@ class _Builder:
         resumed = f", going on after {self.manifest.documents:,} documents" if self.manifest.documents else ""
         say(f"Tokenizing {self.source.label} into {self.writer.folder} ({need}{free} free){resumed}")
 
-    def _progress(self) -> tuple[float | None, str]:
-        """The share that is done, if known, and the same in bytes."""
-        if isinstance(self.source, FileSource):
-            done, size = self.source.bytes_read, self.source.size
-            return done / max(size, 1), f"{decimal(done)} of {decimal(size)}"
-        share = self.manifest.tokens / self.targets if self.targets else None
-        return share, f"{decimal(self.manifest.bytes)} of text"
+    def _progress(self) -> tuple[float, str]:
+        share, words = self.source.progress()
+        if not self.source.streamed:
+            return share, words
+        share = max(share, self.manifest.tokens / self.targets) if self.targets else share
+        return share, f"{decimal(self.manifest.bytes)} of text, {words}"
 
 
 class _Meter(Progress):
@@ -209,12 +204,12 @@ class _Meter(Progress):
         super().__enter__()
         return self
 
-    def show(self, share: float | None, text: str) -> None:
+    def show(self, share: float, text: str) -> None:
         now = time.monotonic()
-        began, began_share = self.first = self.first or (now, share or 0)
-        if share is not None and began_share < share <= 1:
+        began, began_share = self.first = self.first or (now, share)
+        if began_share < share <= 1:
             text += f", {timedelta(seconds=round((now - began) * (1 - share) / (share - began_share)))} left"
-        self.update(self.bar, completed=share or 0, description=text)
+        self.update(self.bar, completed=share, description=text)
         if self.disable and now - self.logged >= LOG_EVERY_SECONDS:
             say(text)
             self.logged = now

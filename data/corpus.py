@@ -16,10 +16,11 @@ from data import holdout
 from data.build import cache_folder, key_of, locked, prepare_store, writing_to
 from data.errors import DataError, check_choice, check_count, say
 from data.holdout import Validation
+from data.hub import open_source
 from data.packing import PACKERS
 from data.records import ReadSettings
 from data.rows import Mixture, SourceRows
-from data.sources import Source, open_source
+from data.sources import Source
 from data.store import TokenStore, write_atomically
 from data.tokenizer import Tokenizer, load_tokenizer, local_tokenizer, train_bpe
 
@@ -148,8 +149,9 @@ class Corpus:
             return self._rows(number, store, _block_ends(store.manifest.tokens + store.manifest.documents))
         mixture = Mixture([each.weight or 1 for each in self.parts])
         wanted_rows = mixture.rows_taken(math.ceil(self.total_tokens / self.seq_len))[number]
-        ends = _block_ends(wanted_rows * self.seq_len)
-        while True:  # held-out documents and partial rows can leave the blocks a little short
+        wanted = wanted_rows * self.seq_len
+        ends = _block_ends(wanted + min(self.valid_cap, int(wanted * self.valid_fraction)))
+        while True:  # held-out documents and partial rows can still leave the blocks a little short
             store = self._store(part.source, ends[-1])
             rows, held = self._rows(number, store, ends)
             exhausted = store.manifest.finished and store.manifest.tokens + store.manifest.documents <= ends[-1]

@@ -62,7 +62,7 @@ def read_json(file: TextFile, settings: ReadSettings) -> Iterator[Record]:
     """One value a line, one array, or indented values one after another. The content decides, not the extension."""
     while (head := file.read(CHUNK_CHARACTERS, one_line=True)).isspace():
         file.line += 1
-    if head.lstrip().startswith("[") or (head.rstrip().endswith(("{", "[", ",")) and head.endswith("\n")):
+    if head.lstrip().startswith("[") or (head.rstrip().endswith(("{", "[")) and head.endswith("\n")):
         yield from _JsonValues(file, head).records(settings.text_field)
         return
     for line in file.lines(head):

@@ -83,7 +83,8 @@ def as_record(value: Any, where: str) -> Record:
     if value is None:
         return None
     if not isinstance(value, str):
-        return DataError(f"{where}: the text field holds {type(value).__name__} {str(value)[:40]!r}, not a string.")
+        kind = {dict: "an object", list: "a list", int: "a number", float: "a number"}.get(type(value), repr(value))
+        return DataError(f"{where}: the text field holds {kind}, not a string.")
     try:
         size = len(value) if value.isascii() else len(value.encode())
     except UnicodeEncodeError:

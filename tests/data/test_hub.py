@@ -1,0 +1,138 @@
+"""The real `datasets` and `huggingface_hub` clients, in a process of their own, against a stand-in on loopback."""
+
+import gzip
+import io
+import multiprocessing
+from concurrent.futures import ProcessPoolExecutor
+from pathlib import Path
+
+import pyarrow as pa
+import pyarrow.parquet as pq
+import pytest
+
+from data import DataError, load_tokenizer
+from tests.data.helpers import jsonl, prose
+from tests.data.stand_in_hub import StandInHub, point_client_at, prepare
+
+SHARDS = [prose(60, seed, longest=400) for seed in range(10)]  # about 60 kB each
+TEXTS = [text for shard in SHARDS for text in shard]
+CARD = b"""---
+configs:
+- config_name: web
+  data_files: [{split: train, path: web/*}]
+- config_name: small
+  data_files: [{split: train, path: small/a.jsonl.gz}, {split: validation, path: small/b.jsonl.gz}]
+---
+"""
+
+
+def parquet(texts):
+    file = io.BytesIO()
+    pq.write_table(pa.table({"id": range(len(texts)), "text": texts}), file, row_group_size=25)
+    return file.getvalue()
+
+
+def dataset(shards):
+    small = {"small/a.jsonl.gz": ["007", "NA", "x" * 99], "small/b.jsonl.gz": ["held"]}
+    web = {f"web/{number}.parquet": parquet(shard) for number, shard in enumerate(shards)}
+    return {"README.md": CARD} | web | {name: gzip.compress(jsonl(texts).encode()) for name, texts in small.items()}
+
+
+@pytest.fixture(scope="module")
+def served(tmp_path_factory):
+    with StandInHub() as hub:
+        setup = hub.url, str(tmp_path_factory.mktemp("hf"))
+        with ProcessPoolExecutor(1, multiprocessing.get_context("spawn"), point_client_at, setup) as client:
+            yield hub, lambda *call: client.submit(*call).result()
+        hub.shutdown()
+
+
+@pytest.fixture
+def hub(served):
+    hub, _ = served
+    hub.publish("lab/corpus", dataset(SHARDS))
+    hub.requests.clear()
+    hub.drops.clear()
+    return hub
+
+
+@pytest.fixture
+def run(served, cache):
+    defaults = {"path": "lab/corpus:web", "seq_len": 64, "cache_dir": cache}
+    return lambda **settings: served[1](prepare, defaults | settings)
+
+
+def test_streams_only_what_the_budget_needs_and_then_opens_offline(hub, run):
+    result = run(total_tokens=50_000)
+    assert len(result["rows"]) * 64 >= 50_000
+    assert result["stored"] == TEXTS[: len(result["stored"])]
+    assert "0.parquet" in hub.downloads()
+    assert not {f"{number}.parquet" for number in range(4, 10)} & set(hub.downloads())
+    hub.requests.clear()
+    assert run(total_tokens=50_000) == result
+    assert hub.requests == []
+
+
+@pytest.mark.parametrize("packing", ["concat", "best_fit"])
+def test_a_longer_budget_continues_the_same_commit_and_the_same_rows(hub, run, packing):
+    short = run(total_tokens=100_000, packing=packing)
+    hub.publish("lab/corpus", dataset(SHARDS[::-1]))
+    hub.requests.clear()
+    long = run(total_tokens=10**9, packing=packing)
+    assert long["stored"] == TEXTS
+    assert "0.parquet" not in hub.downloads()
+    assert long["rows"][: len(short["rows"])] == short["rows"]
+    assert long["content"] == short["content"]
+    again = run(total_tokens=100_000, packing=packing)
+    assert (again["rows"], again["valid"]) == (short["rows"], short["valid"])
+
+
+def test_subset_split_and_revision(hub, run):
+    hub.publish("lab/corpus", dataset(SHARDS[3:4]), branch="v1")
+    assert run(revision="v1")["stored"] == SHARDS[3]
+    result = run(path="lab/corpus", subset="small", valid_path="lab/corpus")
+    assert (result["stored"], result["valid"]) == (["007", "NA", "x" * 99], ["held"])
+
+
+def test_a_dropped_connection_is_retried(hub, run):
+    hub.drops["web/2.parquet"] = 2
+    assert run()["stored"] == TEXTS
+    assert hub.drops["web/2.parquet"] == 0
+
+
+def test_a_connection_that_stays_down_loses_nothing(hub, run):
+    hub.drops["web/7.parquet"] = 10**6
+    with pytest.raises(DataError, match=r"(?s)download of .*7\.parquet failed.*Run again"):
+        run(total_tokens=500_000)
+    hub.drops.clear()
+    hub.requests.clear()
+    assert run()["stored"] == TEXTS
+    assert "0.parquet" not in hub.downloads()
+
+
+@pytest.mark.parametrize(
+    ("settings", "message"),
+    [
+        ({"path": "lab/typo"}, "lab/typo is not a local path"),
+        ({"revision": "v9"}, "404"),
+        ({"path": "lab/corpus"}, "'web', 'small'"),
+        ({"subset": "news"}, "'web', 'small'"),
+        ({"split": "test"}, "no split test. Its splits: train"),
+        ({"text_field": "body"}, "'id', 'text'"),
+    ],
+)
+def test_refusals(hub, run, settings, message):
+    with pytest.raises(DataError, match=message):
+        run(**settings)
+
+
+def test_a_hub_tokenizer_is_fetched_once(hub, served, bpe_file):
+    files = {"tokenizer.json": Path(bpe_file).read_bytes(), "tokenizer_config.json": b'{"eos_token": "!"}'}
+    hub.publish("lab/model", files)
+    tokenizer = served[1](load_tokenizer, "lab/model")
+    assert tokenizer.decode([tokenizer.end_of_text]) == "!"
+    hub.requests.clear()
+    assert served[1](load_tokenizer, "lab/model").fingerprint == tokenizer.fingerprint
+    assert hub.requests == []
+    with pytest.raises(DataError, match="lab/typo is not a file"):
+        served[1](load_tokenizer, "lab/typo")
