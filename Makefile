@@ -2,7 +2,7 @@ PYTHON ?= python3
 BIN := .venv/bin
 READY := .venv/.ready
 
-.PHONY: help setup train test test-gpu lint
+.PHONY: help setup train test test-kills test-gpu lint
 .DEFAULT_GOAL := help
 
 help: ## List the targets
@@ -20,6 +20,9 @@ train: setup ## Train `tiny` on the CPU; ARGS='...' passes overrides
 
 test: setup ## Run the tests that need no GPU
 	$(BIN)/python -m pytest -n 2 -m 'not gpu and not slow' $(ARGS)
+
+test-kills: setup ## Kill a run 20 times, and check that it ends bit-identical
+	$(BIN)/python -m pytest -m slow -rP --show-capture=stdout tests/runs/test_kills.py
 
 test-gpu: setup ## Run the kernel and GPU tests on a CUDA GPU
 	$(BIN)/python -c 'import sys, torch; torch.cuda.is_available() or sys.exit("make test-gpu needs a CUDA GPU")'

@@ -35,6 +35,8 @@ class ProgressBar(RunCallback):
             self._bar.start()
 
     def on_row(self, trainer: RunTrainer, row: Row) -> None:
+        if trainer.requests.received:  # the signal may have ended whatever reads stderr, and the save comes first
+            return
         self._status = f"loss {row['train/loss']:.4f}"
         if speed := row.get("perf/tokens_per_s"):
             left = (trainer.max_steps - row["step"]) * row["tokens"] / row["step"] / speed

@@ -66,10 +66,13 @@ class RunFolder:
                 "Put run_dir on a file system that all nodes share."
             )
         self.path = Path(path)
-        self.config["run_dir"] = path
+        self.config["run_dir"] = trainer._default_root_dir = path
 
     def _claim(self) -> None:
-        self.path.parent.mkdir(parents=True, exist_ok=True)
+        try:
+            self.path.parent.mkdir(parents=True, exist_ok=True)
+        except OSError as error:
+            raise Refusal(f"Could not make {self.path}: {error.strerror}. Choose another run_dir.") from error
         stem = self.path.name
         for attempt in itertools.count(2):
             try:
@@ -133,6 +136,7 @@ class RunFolder:
     def write_summary(self, trainer: "RunTrainer", status: str = "running") -> None:
         summary = self.latest | {
             "step": trainer.global_step,
+            "steps": trainer.max_steps,
             "status": status,
             "parameters": _count_parameters(trainer),
             "valid_data": _data(trainer).valid_identity(),

@@ -2,9 +2,9 @@
 
 import os
 import signal
-import sys
 import threading
 import time
+from contextlib import suppress
 from typing import Any
 
 import torch
@@ -23,7 +23,7 @@ class StepRequests:
     def __init__(self) -> None:
         self.signal = 0
         self.save = False
-        self._received = 0
+        self.received = 0  # by this rank
         self._first_interrupt: float | None = None
         self._previous: dict[int, Any] = {}
         self._group: Any = None
@@ -36,7 +36,7 @@ class StepRequests:
 
     def agree(self, save: bool) -> None:
         """Set `signal` and `save` to the same values on every rank."""
-        flags = [self._received, int(save)]
+        flags = [self.received, int(save)]
         if self._group is not None:
             shared = torch.tensor(flags)
             dist.all_reduce(shared, dist.ReduceOp.MAX, self._group)
@@ -56,8 +56,8 @@ class StepRequests:
         if number == signal.SIGINT:
             if self._first_interrupt is None:
                 self._first_interrupt = time.monotonic()
-                # Not `print`: the handler may have interrupted one.
-                os.write(sys.__stderr__.fileno(), b"\nStopping after this step. Ctrl-C again quits without saving.\n")  # type: ignore[union-attr]
+                with suppress(OSError):  # Ctrl-C ends a `| tee` too. Not `print`: this may have interrupted one.
+                    os.write(2, b"\nStopping after this step. Ctrl-C again quits without saving.\n")
             elif time.monotonic() - self._first_interrupt > 1:  # one Ctrl-C comes twice: direct, and from a parent
                 raise KeyboardInterrupt
-        self._received = self._received or number
+        self.received = self.received or number

@@ -30,7 +30,7 @@ class WeightsAndBiases(RunCallback):
         group: str | None = None,
         tags: list[str] | None = None,
         mode: str | None = None,
-        timeout: float = 30,
+        timeout: float = 60,
     ) -> None:
         if importlib.util.find_spec("wandb") is None:
             raise Refusal("wandb is not installed. Install it, or set logger=none.")
@@ -60,15 +60,17 @@ class WeightsAndBiases(RunCallback):
         print(f"W&B: {note}", file=sys.stderr, flush=True)
 
     def _start(self, wandb: Any, trainer: RunTrainer) -> str:
-        def start(mode: str) -> Any:
+        def start(mode: str, run_id: str | None = self.id) -> Any:
             return wandb.init(
                 **{"name": trainer.folder.path.name, **self._options},
-                id=self.id,
+                id=run_id,
                 dir=trainer.folder.path,
                 config=trainer.folder.config,
                 mode=mode,
                 resume="allow" if mode == "online" else None,
-                settings=wandb.Settings(silent=True, console="off", init_timeout=self.timeout),
+                settings=wandb.Settings(
+                    silent=True, console="off", init_timeout=self.timeout, finish_timeout=self.timeout
+                ),
             )
 
         mode, reason = self.mode or wandb.setup().settings.mode, ""
@@ -80,13 +82,21 @@ class WeightsAndBiases(RunCallback):
                 return self.run.url
             except wandb.errors.CommError as error:
                 mode, reason = "offline", f"could not connect ({str(error).splitlines()[0]}), so "
-        self.run = start(mode)
+                self.run = start(mode, secrets.token_hex(4))  # the client still holds the id of the failed attempt
+        else:
+            self.run = start(mode)
         if mode == "offline":
             return f"{reason}logging offline to {trainer.folder.path / 'wandb'}; `wandb sync` uploads it."
         return mode
 
     def on_row(self, trainer: RunTrainer, row: Row) -> None:
-        self.run.log(dict(row))
+        if self.run is None:
+            return
+        try:
+            self.run.log(dict(row))
+        except Exception as error:  # a scheduler's signal ends W&B's helper process too; the run must still be saved
+            self.run = None
+            print(f"Warning: W&B stopped working ({error!r}). The run goes on without it.", file=sys.stderr)
 
     def on_close(self, trainer: RunTrainer, exit_code: int) -> None:
         if self.run is not None:

@@ -30,3 +30,15 @@ def pytest_runtest_setup(item):
 def device():
     """Where kernels run: the GPU if there is one, else the CPU through the interpreter."""
     return torch.device("cuda" if torch.cuda.is_available() else "cpu")
+
+
+@pytest.fixture
+def fp8_rounding(monkeypatch):
+    """The interpreter loses the carry when it rounds to fp8. Give it PyTorch's rounding, which is the GPU's."""
+    from triton.runtime import interpreter
+
+    def convert(values, source, target, mode):
+        dtype = {"fp8e4nv": torch.float8_e4m3fn, "fp8e5": torch.float8_e5m2}[target.name]
+        return torch.tensor(values).to(dtype).view(torch.uint8).numpy()
+
+    monkeypatch.setattr(interpreter, "_convert_float", convert)

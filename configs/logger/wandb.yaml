@@ -5,4 +5,4 @@ name: null # null: the run folder's name; a sweep names its jobs by their overri
 group: null # a sweep's jobs share one
 tags: []
 mode: null # online | offline | disabled; null: W&B's own setting, and offline without a login
-timeout: 30 # seconds to wait for the server at the start, before logging offline
+timeout: 60 # seconds to wait for the server: at the start, before logging offline, and at the end

@@ -1,0 +1,53 @@
+"""Replay a micro-batch's forward and backward pass as one CUDA graph, for batches too small to hide the launches."""
+
+from collections.abc import Callable, Iterable
+from typing import Any
+
+import torch
+from torch import Tensor
+
+WARMUP_PASSES = 2  # compiling and autotuning cannot be recorded
+
+
+class GraphedStep:
+    """Stands in for `step`, which takes tensors and numbers, adds to the weights' gradients and returns a tensor.
+
+    The first call records the graph. Shapes must not change after it.
+    """
+
+    def __init__(self, step: Callable[..., Tensor], weights: Iterable[Tensor]) -> None:
+        self.step, self.weights = step, [weight for weight in weights if weight.requires_grad]
+        self.graph: torch.cuda.CUDAGraph | None = None
+
+    def __call__(self, *arguments: Tensor | float) -> Tensor:
+        earlier: list[Any] = [weight.grad for weight in self.weights]
+        if self.graph is None:
+            self.graph = self._record(arguments)
+        if earlier[0] is self.grads[0]:  # the replay is about to overwrite them
+            earlier = [grad.clone() for grad in earlier]
+        for slot, value in zip(self.inputs, arguments, strict=True):
+            slot.copy_(value) if isinstance(value, Tensor) else slot.fill_(value)
+        self.graph.replay()
+        if earlier[0] is not None:
+            torch._foreach_add_(earlier, self.grads)
+        self._set_grads(self.grads if earlier[0] is None else earlier)
+        return self.result.clone()
+
+    def _record(self, arguments: Iterable[Tensor | float]) -> torch.cuda.CUDAGraph:
+        self.inputs = [torch.as_tensor(value, device=self.weights[0].device).clone() for value in arguments]
+        graph, stream = torch.cuda.CUDAGraph(), torch.cuda.Stream()
+        stream.wait_stream(torch.cuda.current_stream())
+        with torch.cuda.stream(stream):
+            for _ in range(WARMUP_PASSES):
+                self._set_grads([None] * len(self.weights))
+                self.step(*self.inputs)
+        self._set_grads([None] * len(self.weights))
+        # thread_local: the loader's thread may pin memory meanwhile.
+        with torch.cuda.graph(graph, stream=stream, capture_error_mode="thread_local"):
+            self.result = self.step(*self.inputs)
+        self.grads: list[Any] = [weight.grad for weight in self.weights]
+        return graph
+
+    def _set_grads(self, grads: list[Any]) -> None:
+        for weight, grad in zip(self.weights, grads, strict=True):
+            weight.grad = grad

@@ -1,0 +1,70 @@
+"""SiTU-GLU as one Triton kernel each way. The backward kernel makes the output again, so only the input is kept.
+
+An fp8 product needs the summed dimension innermost, so in fp8 the backward kernel also writes transposed copies.
+"""
+
+import triton
+import triton.language as tl
+
+LOG2E = tl.constexpr(1.4426950408889634)
+
+
+@triton.jit
+def _cap(x, CAP: tl.constexpr):
+    """CAP * tanh(x / CAP) and its derivative. A cap of 0 is no cap."""
+    if CAP > 0:
+        y = 1 - 2 / (tl.exp2(x * (2 * LOG2E / CAP)) + 1)
+        return CAP * y, 1 - y * y
+    else:
+        return x, 1.0
+
+
+@triton.jit
+def _tile(gate_up_ptr, tokens, WIDTH: tl.constexpr, ROWS: tl.constexpr, COLUMNS: tl.constexpr):
+    """This program's rows and columns, which of them exist, and its gate and up values."""
+    ACROSS: tl.constexpr = (WIDTH + COLUMNS - 1) // COLUMNS
+    rows = (tl.program_id(0) // ACROSS * ROWS + tl.arange(0, ROWS)).to(tl.int64)[:, None]
+    columns = (tl.program_id(0) % ACROSS * COLUMNS + tl.arange(0, COLUMNS))[None, :]
+    inside = (rows < tokens) & (columns < WIDTH)
+    gate = tl.load(gate_up_ptr + rows * (2 * WIDTH) + columns, inside).to(tl.float32)
+    up = tl.load(gate_up_ptr + rows * (2 * WIDTH) + WIDTH + columns, inside).to(tl.float32)
+    return rows, columns, inside, gate, up
+
+
+@triton.jit
+def forward_kernel(
+    gate_up_ptr, out_ptr, tokens,
+    WIDTH: tl.constexpr, GATE_CAP: tl.constexpr, UP_CAP: tl.constexpr, OUT_SCALE: tl.constexpr,
+    ROWS: tl.constexpr, COLUMNS: tl.constexpr,
+):  # fmt: skip
+    rows, columns, inside, gate, up = _tile(gate_up_ptr, tokens, WIDTH, ROWS, COLUMNS)
+    capped_gate, _ = _cap(gate, GATE_CAP)
+    capped_up, _ = _cap(up, UP_CAP)
+    tl.store(out_ptr + rows * WIDTH + columns, capped_gate * tl.sigmoid(gate) * capped_up * OUT_SCALE, inside)
+
+
+@triton.jit
+def backward_kernel(
+    gate_up_ptr, grad_out_ptr, grad_ptr, out_ptr, grad_transposed_ptr, tokens,
+    WIDTH: tl.constexpr, GATE_CAP: tl.constexpr, UP_CAP: tl.constexpr, OUT_SCALE: tl.constexpr,
+    ROWS: tl.constexpr, COLUMNS: tl.constexpr,
+):  # fmt: skip
+    """With `grad_transposed_ptr`, the output too is written transposed."""
+    rows, columns, inside, gate, up = _tile(gate_up_ptr, tokens, WIDTH, ROWS, COLUMNS)
+    upstream = tl.load(grad_out_ptr + rows * WIDTH + columns, inside).to(tl.float32)
+    capped_gate, gate_slope = _cap(gate, GATE_CAP)
+    capped_up, up_slope = _cap(up, UP_CAP)
+    sigmoid = tl.sigmoid(gate)
+    opening = capped_gate * sigmoid
+    out = (opening * capped_up * OUT_SCALE).to(out_ptr.dtype.element_ty)
+    grad_gate = (upstream * capped_up * (gate_slope * sigmoid + opening * (1 - sigmoid))).to(grad_ptr.dtype.element_ty)
+    grad_up = (upstream * opening * up_slope).to(grad_ptr.dtype.element_ty)
+
+    tl.store(grad_ptr + rows * (2 * WIDTH) + columns, grad_gate, inside)
+    tl.store(grad_ptr + rows * (2 * WIDTH) + WIDTH + columns, grad_up, inside)
+    if grad_transposed_ptr is None:
+        tl.store(out_ptr + rows * WIDTH + columns, out, inside)
+    else:
+        tl.store(out_ptr + columns.to(tl.int64) * tokens + rows, out, inside)
+        tl.store(grad_transposed_ptr + columns.to(tl.int64) * tokens + rows, grad_gate, inside)
+        tl.store(grad_transposed_ptr + (WIDTH + columns).to(tl.int64) * tokens + rows, grad_up, inside)

@@ -1,0 +1,56 @@
+"""Compile every Triton kernel for a GPU that is not there: python -m tests.build_for_gpu 90
+
+Prints each kernel's shared memory, and whether it holds the approximate tanh, as JSON.
+"""
+
+import json
+import sys
+from unittest import mock
+
+import torch
+import triton
+from triton.backends.compiler import GPUTarget
+
+
+def pretend(capability):
+    """Make kernel launches compile and not run. Returns the list that collects the kernels."""
+    built, run = [], triton.JITFunction.run
+    driver = mock.Mock()
+    driver.get_current_target.return_value = GPUTarget("cuda", capability, 32)
+    driver.get_current_device.return_value = driver.get_current_stream.return_value = 0
+    triton.runtime.driver.set_active(driver)
+    triton.JITFunction.run = lambda self, *args, warmup, **options: built.append(
+        run(self, *args, warmup=True, **options)
+    )
+    return built
+
+
+def main(capability):
+    from losses.kernel import fp8_softmax, triton_softmax_gradient
+    from model import mlp_fp8, mlp_triton
+    from model.attention import fused, tiles
+
+    built, half = pretend(capability), {"dtype": torch.bfloat16}
+    with (
+        mock.patch.object(fused, "is_nvidia", return_value=True),
+        mock.patch.object(tiles, "is_hopper", return_value=capability == 90),
+    ):
+        qkv, bounds = torch.empty(1, 256, 6, 128, **half, requires_grad=True), torch.empty(1, 256, dtype=torch.int32)
+        fused.fused_attention(qkv, bounds, bounds, 2, 50.0, True, False, True)[0].sum().backward()
+    hidden, logits, per_row = torch.empty(64, 4096, **half), torch.empty(64, 50304, **half), torch.empty(64)
+    mlp_triton.situ_glu_backward(hidden, mlp_triton.situ_glu_forward(hidden, 4.0, 25.0), 4.0, 25.0)
+    triton_softmax_gradient(logits, per_row.long(), per_row, 1e-4, per_row, per_row)
+    if capability >= 89:
+        mlp_fp8._activation(hidden, 4.0, 25.0)
+        mlp_fp8._gradients(hidden, hidden[:, :2048], 4.0, 25.0)
+        fp8_softmax(logits, per_row.long(), per_row, per_row, torch.empty(50304, 64, dtype=torch.float8_e5m2))
+    return built
+
+
+if __name__ == "__main__":
+    kernels = main(int(sys.argv[1]))
+    print(
+        json.dumps(
+            [{"name": k.name, "shared": k.metadata.shared, "approx": "tanh.approx" in k.asm["ptx"]} for k in kernels]
+        )
+    )

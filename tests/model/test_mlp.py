@@ -1,0 +1,51 @@
+"""The SiTU-GLU kernels, in half precision and in fp8."""
+
+import pytest
+import torch
+import torch.nn.functional as F
+
+from model.mlp import situ_glu
+from tests.accuracy import assert_as_accurate, half_precision, relative_error, with_gradients
+
+
+def plain_mlp(caps):
+    return lambda x, gate_up, down: F.linear(situ_glu(F.linear(x, gate_up.to(x.dtype)), *caps), down.to(x.dtype))
+
+
+def tensors(tokens, width, hidden, device, dtype, gain=1.0):
+    x, upstream = torch.randn(2, 1, tokens, width, device=device).to(dtype)
+    gate_up = torch.randn(2 * hidden, width, device=device) * gain * width**-0.5
+    return [x, gate_up, torch.randn(width, hidden, device=device) * hidden**-0.5], upstream
+
+
+def test_without_caps_it_is_swiglu():
+    x = torch.randn(3, 8) * 10
+    torch.testing.assert_close(situ_glu(x, None, None), F.silu(x[:, :4]) * x[:, 4:])
+
+
+@pytest.mark.kernel
+@pytest.mark.parametrize("caps", [(4.0, 25.0), (None, None), (1.0, None)])
+@pytest.mark.parametrize(("tokens", "hidden", "gain"), [(1, 3, 1.0), (13, 521, 0.1), (7, 96, 60.0)])
+def test_kernels(caps, tokens, hidden, gain, device):
+    from model.mlp_triton import triton_mlp
+
+    dtype = half_precision(device)
+    inputs, upstream = tensors(tokens, 24, hidden, device, dtype, gain if caps[1] else min(gain, 5))
+    results = with_gradients(lambda *t: triton_mlp(*t, *caps), inputs, upstream)
+    exact = with_gradients(plain_mlp(caps), [x.double() for x in inputs], upstream)
+    assert_as_accurate(results, with_gradients(plain_mlp(caps), inputs, upstream), exact, dtype)
+
+
+@pytest.mark.kernel
+@pytest.mark.parametrize(("tokens", "size"), [(77, 1.0), (256, 1e-7)])
+def test_fp8_stays_within_its_rounding_at_any_size_of_gradient(tokens, size, device, fp8_rounding):
+    """e4m3 rounds by 2.7% RMS and e5m2 by 5.3%. Each result passes through at most six of one and one of the other."""
+    from model.mlp_fp8 import fp8_mlp
+
+    inputs, upstream = tensors(tokens, 48, 80, device, torch.bfloat16 if device.type == "cuda" else torch.float32)
+    function = torch.compile(
+        lambda *t: fp8_mlp(*t, 4.0, 25.0), fullgraph=True, backend="inductor" if device.type == "cuda" else "aot_eager"
+    )
+    results = with_gradients(function, inputs, upstream * size)
+    exact = with_gradients(plain_mlp((4.0, 25.0)), [x.double() for x in inputs], upstream * size)
+    assert max(map(relative_error, results, exact)) < 0.1

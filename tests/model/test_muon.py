@@ -1,0 +1,47 @@
+import pytest
+import torch
+
+from model.muon import Muon
+from tests.accuracy import relative_error
+from tests.model.cases import CPU, CUDA
+
+SHAPES = [(48, 16), (16, 48), (48, 16), (32, 32)]
+DEVICES = pytest.mark.parametrize("where", [CPU, pytest.param(CUDA, marks=pytest.mark.gpu)], ids=str)
+
+
+def train(make, where, before_step=lambda optimizer, weights, step: None):
+    """How far three steps move the weights."""
+    torch.manual_seed(0)
+    start = [torch.randn(shape, device=where) for shape in SHAPES]
+    weights = [torch.nn.Parameter(weight.clone()) for weight in start]
+    optimizer = make(weights, lr=0.1, weight_decay=0.1)
+    for step in range(3):
+        for weight in weights:
+            weight.grad = torch.randn_like(weight)
+        before_step(optimizer, weights, step)
+        optimizer.step()
+    return [weight.detach() - first for weight, first in zip(weights, start, strict=True)]
+
+
+@DEVICES
+def test_it_moves_the_weights_as_torch_muon_does(where):
+    """torch's iterates in bf16, and is itself about 2% from the exact iteration."""
+    theirs = train(
+        lambda weights, **options: torch.optim.Muon(weights, adjust_lr_fn="match_rms_adamw", **options), where
+    )
+    assert max(map(relative_error, train(Muon, where), theirs)) < 0.04
+
+
+@DEVICES
+def test_scaled_gradients_and_skipped_steps_leave_no_trace(where):
+    def disturb(optimizer, weights, step):
+        good = [weight.grad for weight in weights]
+        for weight in weights:
+            weight.grad = torch.full_like(weight, torch.nan)
+        optimizer.grad_scale, optimizer.found_inf = torch.tensor(torch.nan, device=where), torch.ones((), device=where)
+        optimizer.step()
+        for weight, grad in zip(weights, good, strict=True):
+            weight.grad = grad * 4**step
+        optimizer.grad_scale, optimizer.found_inf = torch.tensor(4.0**step, device=where), torch.zeros((), device=where)
+
+    torch.testing.assert_close(train(Muon, where, disturb), train(Muon, where), atol=0, rtol=0)

@@ -1,0 +1,127 @@
+"""Callbacks that do to a run, at an exact step, what the world does at any step."""
+
+import math
+import os
+import resource
+import time
+
+import torch
+from lightning.pytorch import Callback
+
+
+class AtStep(Callback):
+    """Acts in the middle of steps `step` to `last`: after their first backward, on one rank."""
+
+    def __init__(self, step, last=None, rank=0, **settings):
+        self.steps, self.rank, self.done = range(step, (last or step) + 1), rank, None
+        vars(self).update(settings)
+
+    def on_after_backward(self, trainer, module):
+        step = trainer.global_step + 1
+        if step in self.steps and step != self.done and trainer.global_rank == self.rank:
+            self.done = step
+            self.act(trainer, module)
+
+
+class SendSignal(AtStep):
+    group = False
+
+    def act(self, trainer, module):
+        os.killpg(0, self.number) if self.group else os.kill(os.getpid(), self.number)
+
+
+class WaitForSignal(AtStep):
+    def act(self, trainer, module):
+        (trainer.folder.path / "waiting").touch()
+        while not trainer.requests.received:
+            time.sleep(0.01)
+
+
+class ScaleGradient(AtStep):
+    def act(self, trainer, module):
+        module.decoder.embedding.weight.grad.mul_(self.factor)
+
+
+class Crash(AtStep):
+    def act(self, trainer, module):
+        raise RuntimeError("a planted bug")
+
+
+class ExhaustMemory(AtStep):
+    def act(self, trainer, module):
+        torch.empty(2**50, dtype=torch.uint8, device=module.device)
+
+
+class FillDisk(AtStep):
+    """The system refuses to write past 100 kB of any file, which is less than a checkpoint."""
+
+    def act(self, trainer, module):
+        self.before = resource.getrlimit(resource.RLIMIT_FSIZE)
+        resource.setrlimit(resource.RLIMIT_FSIZE, (100_000, self.before[1]))
+
+    def on_exception(self, trainer, module, exception):
+        resource.setrlimit(resource.RLIMIT_FSIZE, self.before)
+
+
+class Wreck(AtStep):
+    def act(self, trainer, module):
+        module.decoder.norm.weight.data.add_(30)
+
+
+class Dawdle(Callback):
+    """A slow first step, as when compiling; slow validations and saves; and `each` seconds in every step."""
+
+    def __init__(self, each, pause):
+        self.each, self.pause = each, pause
+
+    def on_train_batch_start(self, trainer, module, batch, batch_idx):
+        time.sleep(self.each if trainer.global_step else self.pause)
+
+    def on_validation_start(self, trainer, module):
+        time.sleep(self.pause)
+
+    def on_save_checkpoint(self, trainer, module, checkpoint):
+        time.sleep(self.pause)
+
+
+class Observe(Callback):
+    """Logs through `self.log`, as a user's callback would."""
+
+    def on_after_backward(self, trainer, module):
+        self.autocast = torch.is_autocast_enabled(module.device.type)
+
+    def on_train_batch_end(self, trainer, module, outputs, batch, batch_idx):
+        module.log("seen/autocast", float(self.autocast))
+        module.log("seen/micro_batches", float(len(batch["inputs"])))
+        module.log("seen/padding", (batch["document_ids"] == 0).float().mean())
+        module.log("seen/random", torch.rand(()))
+        for number, group in enumerate(g for part in module.optimizer.parts for g in part.param_groups):
+            module.log(f"seen/log_lr_{number}", math.log(group["lr"]))
+
+
+class Strict(Callback):
+    """After step `after`, any compile raises; and so does any wait for the GPU outside validation and the last step."""
+
+    def __init__(self, after):
+        self.after, self.watched = after, 0
+
+    def on_train_batch_start(self, trainer, module, batch, batch_idx):
+        if trainer.global_step >= self.after:
+            torch.compiler.set_stance("fail_on_recompile")
+            self.forbid_syncs(trainer.global_step + 1 < trainer.max_steps)
+            self.watched += 1
+            trainer.logger.log_metrics({"seen/strict_steps": self.watched})
+
+    def forbid_syncs(self, forbid):
+        if torch.cuda.is_available():
+            torch.cuda.set_sync_debug_mode("error" if forbid else "default")
+
+    def on_validation_start(self, trainer, module):
+        self.forbid_syncs(False)
+
+    def on_train_end(self, trainer, module):
+        torch.compiler.set_stance("default")
+        self.forbid_syncs(False)
+
+    def on_exception(self, trainer, module, exception):
+        self.on_train_end(trainer, module)

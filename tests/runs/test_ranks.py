@@ -1,0 +1,120 @@
+"""Two ranks over gloo, as real processes: started by Lightning, by torchrun and by SLURM."""
+
+import os
+import shlex
+import shutil
+import signal
+import sys
+
+import pytest
+
+from callbacks.checkpoint_io import read_checkpoint
+from capstan.config import RECIPE
+from capstan.refusal import Refusal
+from tests.runs.harness import (
+    TRAIN,
+    assert_identical,
+    assert_same_losses,
+    free_port,
+    logged_steps,
+    meddle,
+    summary,
+    weights,
+)
+
+# Starts the job's tasks, passes SIGUSR1 on to them as slurmstepd does, and exits with their highest code.
+SRUN = """#!{python}
+import os, signal, subprocess, sys
+command = [argument for argument in sys.argv[1:] if not argument.startswith("--")]
+places = [dict(SLURM_PROCID=rank, SLURM_LOCALID=rank, SLURM_NODEID="0") for rank in "01"]
+tasks = [subprocess.Popen(command, env=dict(os.environ, **place)) for place in places]
+signal.signal(signal.SIGUSR1, lambda *_: [task.send_signal(signal.SIGUSR1) for task in tasks])
+open("{folder}/srun.pid", "w").write(str(os.getpid()))
+sys.exit(max(task.wait() for task in tasks))
+"""
+
+
+def test_two_ranks_stopped_twice_end_identical(runner):
+    settings = "trainer.devices=2", "model.attention.dropout=0.1", "data.batch_size=3", "data.num_workers=1"
+    runner.start("unbroken", *settings).finish()
+
+    # To the whole process group, loader workers included; then to rank 1 alone.
+    to_all = meddle("SendSignal", step=7, number=int(signal.SIGTERM), group="true")
+    output = runner.start("stopped", *settings, to_all).finish(128 + signal.SIGTERM)
+    assert "Stopped by SIGTERM at step 7" in output and "Traceback" not in output
+    to_one = meddle("SendSignal", step=17, number=int(signal.SIGUSR1), rank=1)
+    output = runner.start("stopped", *settings, to_one, "resume=auto").finish(128 + signal.SIGUSR1)
+    assert read_checkpoint(runner.folder / "stopped")["global_step"] == 17
+
+    runner.spawn(shlex.split(output.splitlines()[-1])).finish()
+    assert_identical(runner.folder / "stopped", runner.folder / "unbroken")
+
+
+def test_two_torchrun_nodes_share_one_new_folder_and_match_one_rank(runner):
+    """Validation is one batch, so rank 1 has only empty rows. Each node's clock would name another folder."""
+    port, nodes = free_port(), []
+    for node in (0, 1):
+        torchrun = ["-m", "torch.distributed.run", "--nnodes=2", "--nproc-per-node=1", f"--node-rank={node}"]
+        torchrun += ["--master-addr=127.0.0.1", f"--master-port={port}"]
+        overrides = runner.overrides("", "trainer.num_nodes=2", "run_dir=runs/${now:%S_%f}")
+        nodes.append(runner.spawn([sys.executable, *torchrun, TRAIN[1], *overrides]))
+    for node in nodes:
+        node.finish()
+    (run,) = (runner.folder / "runs").iterdir()
+    print(f"two ranks differ from one by {assert_same_losses(run, runner.train('alone')):.1e}")
+
+
+def test_the_sbatch_script_requeues_and_goes_on_with_the_same_tokens(runner):
+    """One rank in micro-batches of 2, then two ranks under SLURM, preempted once."""
+    tools, run = runner.folder / "bin", runner.train_until(5, "run", "data.batch_size=2")
+    tools.mkdir()
+    (tools / "srun").write_text(SRUN.format(python=sys.executable, folder=tools))
+    (tools / "scontrol").write_text(f'#!/bin/sh\necho "$@" >> {tools}/scontrol.log\n')
+    for tool in ("srun", "scontrol"):
+        (tools / tool).chmod(0o755)
+    env = {"PATH": f"{tools}:{os.environ['PATH']}", "PYTHON": sys.executable, "RUN_DIR": str(run)}
+    env |= {"SLURM_JOB_ID": "4242", "SLURM_JOB_NAME": "capstan", "SLURM_NODELIST": "127.0.0.1", "SLURM_NNODES": "1"}
+    env |= {"SLURM_NTASKS": "2", "SLURM_NTASKS_PER_NODE": "2", "MASTER_PORT": str(free_port())}
+    script = ["bash", "scripts/train.sbatch", *runner.overrides("", meddle("WaitForSignal", step=13))]
+
+    job = runner.spawn(script, env, cwd=RECIPE)
+    job.wait_until((run / "waiting").exists)
+    os.kill(int((tools / "srun.pid").read_text()), signal.SIGUSR1)
+    job.finish(128 + signal.SIGUSR1)
+    assert (tools / "scontrol.log").read_text() == "requeue 4242\n"
+    assert read_checkpoint(run)["global_step"] == 13
+
+    assert "2 x CPU" in runner.spawn(script, env, cwd=RECIPE).finish()
+    assert (tools / "scontrol.log").read_text() == "requeue 4242\n"
+    print(f"a changed split differs by {assert_same_losses(run, runner.train('alone')):.1e}")
+
+
+def test_a_failed_rank_ends_the_run_and_leaves_no_process(runner):
+    process = runner.start("run", "trainer.devices=2", "data.num_workers=1", meddle("Crash", step=12, rank=1))
+    assert process.wait(200) != 0
+    assert "a planted bug" in process.finish(process.returncode)
+    assert logged_steps(runner.folder / "run") == 11 and read_checkpoint(runner.folder / "run")["global_step"] == 10
+
+
+@pytest.mark.parametrize(
+    "env",
+    [
+        {"TORCHELASTIC_RUN_ID": "x", "WORLD_SIZE": "4", "GROUP_WORLD_SIZE": "2"},
+        {"SLURM_NTASKS": "4", "SLURM_NTASKS_PER_NODE": "2", "SLURM_NNODES": "2"},
+    ],
+    ids=["torchrun", "slurm"],
+)
+def test_a_launcher_that_started_other_ranks_than_the_config_names_is_refused(runner, monkeypatch, env):
+    for key, value in env.items():
+        monkeypatch.setenv(key, value)
+    with pytest.raises(Refusal, match=r"set trainer\.devices=2 trainer\.num_nodes=2"):
+        runner.train("run")
+
+
+@pytest.mark.slow
+@pytest.mark.skipif(not shutil.which("c++"), reason="Inductor needs a C++ compiler on the CPU")
+def test_compiled_blocks_on_two_ranks_match_plain_ones_on_one(runner):
+    runner.start("compiled", "trainer.devices=2", "model.compile=true", "data.batch_size=2").finish()
+    compiled, plain = runner.folder / "compiled", runner.train("plain")
+    assert_same_losses(compiled, plain)
+    assert weights(compiled).keys() == weights(plain).keys() and summary(compiled)["status"] == "finished"
