@@ -18,6 +18,16 @@ local_metrics:
 progress:
   _target_: callbacks.progress.ProgressBar
 
+samples:
+  _target_: callbacks.samples.Samples
+  prompts: ["The"] # write ${ as \${
+  every_n_steps: 1000 # and at the last step; null: only there
+  max_new_tokens: 64
+  temperature: 0.8
+  top_k: 50
+  top_p: null
+  seed: 0
+
 checkpoints:
   _target_: callbacks.checkpoints.Checkpoints
   every_n_steps: 1000

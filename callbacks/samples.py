@@ -1,0 +1,88 @@
+"""Continue fixed prompts as the run goes, into samples.jsonl and W&B, and print one at the end."""
+
+import json
+import sys
+from typing import Any
+
+from lightning.pytorch import LightningModule
+
+from callbacks.base import RunCallback
+from callbacks.checkpoint_io import atomic_file
+from callbacks.run_folder import to_json
+from callbacks.trainer import RunTrainer
+from callbacks.weights_and_biases import WeightsAndBiases
+from capstan.refusal import Refusal, require_integer
+from model import SettingError
+from model.generation import Sampling, continuation_text, generate, plain_decoder
+
+FILE = "samples.jsonl"
+COLUMNS = ["step", "prompt", "continuation"]
+
+
+class Samples(RunCallback):
+    """Samples on rank 0 every `every_n_steps` and at the last step, as `capstan generate` would with these settings.
+
+    It runs a plain twin of the decoder on the same weights and draws from its own random streams, so training's
+    compiled code, mode and random state are not touched.
+    """
+
+    def __init__(
+        self,
+        prompts: list[str],
+        every_n_steps: int | None = 1000,
+        max_new_tokens: int = 64,
+        temperature: float = 0.8,
+        top_k: int | None = None,
+        top_p: float | None = None,
+        seed: int = 0,
+    ) -> None:
+        if not isinstance(prompts, list) or not all(isinstance(prompt, str) for prompt in prompts):
+            raise Refusal("""callbacks.samples.prompts is a list of texts in quotes, such as '["Once, ","1984"]'.""")
+        if every_n_steps is not None:
+            require_integer("callbacks.samples.every_n_steps", every_n_steps)
+        try:
+            self.sampling = Sampling(max_new_tokens, temperature, top_k, top_p, seed)
+        except SettingError as error:
+            raise Refusal(f"callbacks.samples.{error}") from None
+        self.prompts, self.every_n_steps = prompts, every_n_steps
+        self.rows: list[dict[str, Any]] = []
+
+    def on_fit_start(self, trainer: Any, pl_module: LightningModule) -> None:
+        run = trainer.folder
+        if trainer.is_global_zero and run.earlier_folder and (earlier := run.earlier_folder / FILE).is_file():
+            rows = map(json.loads, earlier.read_bytes().splitlines())
+            self.rows = [row for row in rows if row["step"] <= run.first_step]  # the later ones will come again
+
+    def on_step_end(self, trainer: RunTrainer) -> None:
+        due = trainer.at_last_step or (self.every_n_steps and trainer.global_step % self.every_n_steps == 0)
+        if not (due and self.prompts and trainer.is_global_zero):
+            return
+        trainer.paused = True
+        self.rows += self._sample(trainer)
+        with atomic_file(trainer.folder.path / FILE) as file:
+            file.write("".join(map(to_json, self.rows)).encode())
+        for callback in trainer.callbacks:  # type: ignore[attr-defined]
+            if isinstance(callback, WeightsAndBiases):
+                import wandb
+
+                table = wandb.Table(columns=[*COLUMNS], data=[[row[key] for key in COLUMNS] for row in self.rows])
+                callback.run.log({"step": trainer.global_step, "samples": table})
+
+    def _sample(self, trainer: Any) -> list[dict[str, Any]]:
+        decoder, tokenizer = trainer.module.decoder, trainer.datamodule.tokenizer
+        prompts = [[tokenizer.end_of_text, *tokenizer.encode(prompt)] for prompt in self.prompts]
+        twin = plain_decoder(decoder.config, decoder.state_dict())
+        continuations = generate(twin, prompts, tokenizer.end_of_text, self.sampling)
+        return [
+            {
+                "step": trainer.global_step,
+                "prompt": text,
+                "continuation": continuation_text(tokenizer.decode, ids[1:], new),
+            }
+            for text, ids, new in zip(self.prompts, prompts, continuations, strict=True)
+        ]
+
+    def on_close(self, trainer: RunTrainer, exit_code: int) -> None:
+        latest = [row for row in self.rows if row["step"] == trainer.global_step]
+        if exit_code == 0 and latest:
+            print(f"Sample: {latest[0]['prompt'] + latest[0]['continuation']!r}", file=sys.stderr, flush=True)

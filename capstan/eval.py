@@ -1,0 +1,190 @@
+"""Score a checkpoint on text or on benchmarks, and print the figures as JSON.
+
+With neither data.path nor tasks, it repeats the run's own validation.
+"""
+
+import importlib.util
+import json
+import math
+from pathlib import Path
+from typing import TYPE_CHECKING, Any
+
+from capstan.config import run_length
+from capstan.keys import CHECKPOINT, DEVICE, SCORE_MOD, Key, parse, say
+from capstan.refusal import Refusal, require_integer
+
+if TYPE_CHECKING:
+    from capstan.scoring import Scorer
+    from capstan.trained import Trained
+    from data.store import Documents
+
+READING = {
+    "data.text_field": Key("the field or column that holds the text; the run's by default", kind="name"),
+    "data.text_unit": Key("a document of a text file: file, paragraph or line; the run's by default", kind="name"),
+    **{
+        f"data.{name}": Key("as in training", kind="name")
+        for name in ("format", "encoding", "on_error", "subset", "split", "revision")
+    },
+}
+KEYS = {
+    "checkpoint": CHECKPOINT,
+    "data.path": Key("a file, folder, glob or Hub dataset, or a list of them", kind="name", takes_list=True),
+    "data.seq_len": Key("tokens a window, or a list of lengths; the run's by default", takes_list=True),
+    "data.batch_size": Key("rows at once; by default 2,048 tokens on a CPU and 16,384 on a GPU"),
+    **READING,
+    "plot": Key("a .png, .svg or .pdf file for the loss by position in the document", kind="name"),
+    "tasks": Key("lm-evaluation-harness tasks: names, task files or folders of them", kind="name", takes_list=True),
+    "num_fewshot": Key("examples before each question; the task's own number by default"),
+    "limit": Key("score only this many questions of each task"),
+    "precision": Key("32-true, bf16-mixed or 16-mixed; auto is bf16 on a GPU after a bf16 run, else 32-true", "auto"),
+    "device": DEVICE,
+    "cache_dir": Key("where tokenized text is kept", kind="name"),
+    "score_mod": SCORE_MOD,
+}
+MAX_SEQ_LEN = 1 << 20
+
+Texts = dict[str, tuple["Documents", int]]  # by name: documents and their UTF-8 bytes
+
+
+def main(arguments: list[str]) -> None:
+    options = parse("eval", __doc__, KEYS, arguments)
+    lengths, tasks = _listed(options["data.seq_len"]), [str(task) for task in _listed(options["tasks"])]
+    scores_text = options["data.path"] is not None or options["plot"] is not None or not tasks
+    _check(options, lengths, tasks)
+
+    from capstan.scoring import Scorer  # imports torch, which --help has no use for
+    from capstan.trained import load
+
+    trained = load(options["checkpoint"], options["device"], options["score_mod"])
+    scorer = Scorer(trained, options["precision"], options["data.batch_size"])
+    say(f"Step {trained.step:,}: " + ", ".join(f"{part} {path}" for part, path in scorer.paths.items()))
+    lengths = lengths or [trained.seq_len]
+    if tasks:
+        from capstan.harness import HarnessModel, load_tasks, run_tasks
+
+        loaded = load_tasks(tasks)  # before any scoring that a wrong name would waste
+
+    result: dict[str, Any] = {}
+    if scores_text:
+        texts = _run_validation(trained, options) if options["data.path"] is None else _given_text(trained, options)
+        each = [_score(scorer, texts, length) for length in lengths]
+        result = {key: value for key, value in each[0].items() if key != "by_position"}
+        if len(lengths) > 1 or options["plot"]:
+            result["lengths"] = each
+    if tasks:
+        model = HarnessModel(trained, scorer, lengths[0])
+        result["tasks"] = run_tasks(model, loaded, options["num_fewshot"], options["limit"])
+    print(json.dumps(_finite(result | {"step": trained.step, "paths": scorer.paths}), indent=2))
+    if options["plot"]:
+        _plot(result["lengths"], trained.seq_len, Path(options["plot"]).expanduser())
+
+
+def _listed(value: Any) -> list[Any]:
+    return value if isinstance(value, list) else [] if value is None else [value]
+
+
+def _check(options: dict[str, Any], lengths: list[Any], tasks: list[str]) -> None:
+    for length in lengths:
+        require_integer("data.seq_len", length)
+        if length > MAX_SEQ_LEN:
+            raise Refusal(f"data.seq_len={length} is over the limit of {MAX_SEQ_LEN:,}.")
+    for key, least in (("data.batch_size", 1), ("limit", 1), ("num_fewshot", 0)):
+        if options[key] is not None:
+            require_integer(key, options[key], least)
+    for needed, keys in (("data.path", READING), ("tasks", ("limit", "num_fewshot"))):
+        for key in keys:
+            if options[key] is not None and options[needed] is None:
+                raise Refusal(f"{key} applies to {needed}, which is not given.")
+    if tasks and len(lengths) > 1:
+        raise Refusal("tasks are scored at one length. Give data.seq_len a single number.")
+    if tasks and importlib.util.find_spec("lm_eval") is None:
+        raise Refusal("tasks need lm-evaluation-harness. Install Capstan's `eval` extra, or: pip install lm-eval")
+    if options["plot"] is not None:
+        plot = Path(options["plot"]).expanduser()
+        if plot.suffix.lower() not in (".png", ".svg", ".pdf") or not plot.parent.is_dir():
+            raise Refusal(f"plot={plot} cannot work. Name a .png, .svg or .pdf file in a folder that exists.")
+
+
+def _given_text(trained: "Trained", options: dict[str, Any]) -> Texts:
+    """All of `data.path`. A mixture's weights play no part."""
+    from data.build import prepare_store
+    from data.corpus import Corpus
+
+    run = trained.record["config"]["data"]
+    settings = {key: run[key] for key in ("text_field", "text_unit") if key in run}
+    settings |= {key.removeprefix("data."): options[key] for key in READING if options[key] is not None}
+    entries = [entry if isinstance(entry, dict) else {"path": entry} for entry in _listed(options["data.path"])]
+    corpus = Corpus([entry | {"weight": 1} for entry in entries], cache_dir=options["cache_dir"], **settings)
+    stores = {part.name: prepare_store(part.source, trained.tokenizer, corpus.cache_dir) for part in corpus.parts}
+    return {name: (store.documents(), store.manifest.bytes) for name, store in stores.items()}
+
+
+def _run_validation(trained: "Trained", options: dict[str, Any]) -> Texts:
+    from data import DataError, holdout
+    from data.build import key_of, prepare_store
+    from data.corpus import Corpus
+
+    config = trained.record["config"]
+    not_needed = ("tokenizer", "vocab_size", "end_of_text", "global_batch_size", "batch_size", "num_workers")
+    settings = {key: value for key, value in config["data"].items() if key not in not_needed}
+    own_file = settings.get("valid_path") is not None and not isinstance(settings["path"], list)
+    if own_file and settings["path"] != settings["valid_path"]:  # the training text need not be here
+        settings |= {"path": settings["valid_path"], "subset": None, "revision": None}
+    cache_dir = options["cache_dir"]
+    if cache_dir is None and config.get("cache_dir") and Path(config["cache_dir"], "tokens").expanduser().is_dir():
+        cache_dir = config["cache_dir"]
+    say("Repeating the run's own validation")
+    try:
+        corpus = Corpus(**settings, seed=config["seed"], cache_dir=cache_dir, total_tokens=run_length(config)[1])
+        corpus.tokenizer, cap = trained.tokenizer, corpus.valid_cap
+        if own_file and (source := corpus.parts[0].valid_source):
+            store = prepare_store(source, trained.tokenizer, corpus.cache_dir, cap if source.streamed else None)
+            sets = {source.name: holdout.capped(store, cap, source.streamed)}
+        else:
+            sets = corpus.splits()[2]
+    except DataError as error:
+        raise Refusal(f"The run's own data cannot be read from here. Name the text with data.path.\n{error}") from error
+    if key_of([trained.seq_len, [held.digest() for held in sets.values()]])[:16] != trained.record.get("valid_data"):
+        say("Warning: the validation text has changed since the run, so the figures are not the run's.")
+    return {name: (held.documents, held.bytes) for name, held in sets.items()}
+
+
+def _score(scorer: "Scorer", texts: Texts, seq_len: int) -> dict[str, Any]:
+    from capstan.scoring import Score, score_documents
+
+    scores = {name: score_documents(scorer, documents, size, seq_len) for name, (documents, size) in texts.items()}
+    total = sum(scores.values(), Score(0))
+    sources = {"sources": {name: score.figures() for name, score in scores.items()}} if len(scores) > 1 else {}
+    return total.figures() | {"seq_len": seq_len} | sources | {"by_position": total.by_position()}
+
+
+def _finite(value: Any) -> Any:
+    """JSON has no NaN and no infinity."""
+    if isinstance(value, dict):
+        return {key: _finite(item) for key, item in value.items()}
+    if isinstance(value, list):
+        return [_finite(item) for item in value]
+    return None if isinstance(value, float) and not math.isfinite(value) else value
+
+
+def _plot(lengths: list[dict[str, Any]], trained_at: int, path: Path) -> None:
+    from matplotlib.figure import Figure
+
+    figure = Figure(figsize=(7, 4), dpi=120, layout="constrained")
+    axes = figure.subplots(
+        subplot_kw={"xlabel": "position in the document", "ylabel": "cross-entropy (nats per token)"}
+    )
+    for each in lengths:
+        bins = [part for part in each["by_position"] if part["first"]]  # position 0 has no place on a log scale
+        edges = [1, *(part["last"] + 1 for part in bins)]
+        axes.stairs([part["loss"] for part in bins], edges, baseline=None, label=f"windows of {each['seq_len']:,}")
+    axes.axvline(trained_at, color="gray", linestyle=":", label="training length")
+    axes.set_xscale("log", base=2)
+    axes.xaxis.set_major_formatter("{x:,.0f}")
+    axes.grid(alpha=0.3)
+    axes.legend()
+    try:
+        figure.savefig(path)
+    except OSError as error:
+        raise Refusal(f"Cannot write {path}: {error.strerror}.") from error
+    say(f"Wrote {path}")

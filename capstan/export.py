@@ -1,0 +1,47 @@
+"""Write a checkpoint as a Hugging Face model folder, and print the folder's path.
+
+Transformers loads it with trust_remote_code=True, where Capstan need not be installed.
+"""
+
+import shlex
+import tempfile
+from pathlib import Path
+
+from safetensors import SafetensorError
+
+from capstan.keys import CHECKPOINT, Key, parse, say
+from capstan.refusal import Refusal
+
+KEYS = {"checkpoint": CHECKPOINT, "out": Key("a new or empty folder", kind="name", required=True)}
+
+
+def main(arguments: list[str]) -> None:
+    options = parse("export", __doc__, KEYS, arguments)
+    out = Path(options["out"]).expanduser()
+    try:
+        _export(options["checkpoint"], out)
+    except (OSError, SafetensorError) as error:
+        raise Refusal(f"Cannot write {out}: {getattr(error, 'strerror', None) or error}.") from error
+    say(f"To publish it, add your data and licence to README.md, then: hf upload OWNER/NAME {shlex.quote(str(out))}")
+    print(out)
+
+
+def _export(source: str, out: Path) -> None:
+    if out.exists() and (not out.is_dir() or any(out.iterdir())):
+        raise Refusal(f"{out} is in use, and export overwrites nothing. Set out to a new or empty folder.")
+
+    from capstan.hub.files import write_files  # imports torch, which --help has no use for
+    from capstan.trained import ScoreModNotAllowed, load
+
+    try:
+        trained = load(source)
+    except ScoreModNotAllowed:
+        raise Refusal(
+            "This run has a score mod of its own, and the exported model can only compute LearnedAlibi.\n"
+            "`capstan eval` and `capstan generate` take it."
+        ) from None
+    out.mkdir(parents=True, exist_ok=True)
+    with tempfile.TemporaryDirectory(prefix=".partial-", dir=out) as staging:  # a failure leaves the folder empty
+        write_files(trained, Path(staging))
+        for file in Path(staging).iterdir():
+            file.rename(out / file.name)

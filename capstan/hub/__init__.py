@@ -1,0 +1,1 @@
+"""What `capstan export` puts into a Hugging Face model folder."""

@@ -1,0 +1,84 @@
+"""The model card. It is made of numbers and fixed words, so no path or other text of the run can reach it."""
+
+from typing import Any
+
+from capstan.trained import Trained
+
+FINEWEB_EDU = "HuggingFaceFW/fineweb-edu"
+CARD = """\
+---
+library_name: transformers
+pipeline_tag: text-generation
+tags:
+- capstan
+---
+
+# A Capstan decoder of {parameters:,} parameters
+
+A base language model, pretrained with Capstan on {data}.
+It continues text, and has had no tuning for instructions or safety.
+
+## Use
+
+```python
+from transformers import pipeline
+
+generator = pipeline("text-generation", "OWNER/NAME", trust_remote_code=True)  # or this folder
+print(generator("The", max_new_tokens=40)[0]["generated_text"])
+```
+
+It needs Transformers 5. The code that `trust_remote_code` allows is all in `modeling_capstan.py`.
+
+The tokenizer puts the end-of-text token before each text, as training did. That token's name inside a text is ordinary
+text: to end a document, append `tokenizer.eos_token_id` to its ids. The logits include the rows that pad the
+vocabulary, and `suppress_tokens` in `generation_config.json` keeps `generate` from choosing them.
+
+## Training
+
+{training}
+
+## Architecture
+
+{architecture}
+"""
+
+
+def model_card(trained: Trained) -> str:
+    config, run, metrics = trained.trained_as, trained.record["config"], trained.record.get("metrics", {})
+    training = {
+        "optimizer steps": trained.step,
+        "optimizer steps planned": trained.record.get("steps"),
+        "training tokens": metrics.get("tokens"),
+        "tokens a row": trained.seq_len,
+        "rows a step": run["data"].get("global_batch_size"),
+        "peak learning rate": run.get("optim", {}).get("lr"),
+        "last training loss, nats per token": metrics.get("train/loss"),
+        "last validation loss, nats per token": metrics.get("val/loss"),
+        "last validation bits per byte": metrics.get("val/bits_per_byte"),
+    }
+    architecture = {f"`{key}`": value for key, value in config.architecture().items()}
+    architecture["`attention.score_mod`"] = config.attention.score_mod and "learned ALiBi slopes"
+    return CARD.format(
+        parameters=sum(weight.numel() for weight in trained.decoder.parameters()),
+        data=_data(run) + ", starting from an earlier model's weights" * bool(run.get("init_from")),
+        training=_table({key: value for key, value in training.items() if isinstance(value, int | float)}),
+        architecture=_table(architecture),
+    )
+
+
+def _data(run: dict[str, Any]) -> str:
+    path = run["data"].get("path")
+    if path is None:
+        return "its built-in corpus of public-domain English"
+    if str(path).partition(":")[0] == FINEWEB_EDU:
+        return f"[FineWeb-Edu](https://huggingface.co/datasets/{FINEWEB_EDU}) (Hugging Face, ODC-By 1.0)"
+    return "text of the author's choice"
+
+
+def _table(rows: dict[str, Any]) -> str:
+    def show(value: Any) -> str:
+        if value is None or isinstance(value, bool):
+            return "on" if value else "off"
+        return f"{value:,}" if isinstance(value, int) else f"{value:.5g}" if isinstance(value, float) else value
+
+    return "\n".join(["| | |", "| --- | --- |", *(f"| {key} | {show(value)} |" for key, value in rows.items())])
