@@ -25,13 +25,12 @@ def softmax_gradient(
 def head_pass(
     states: Tensor, weight: Tensor, targets: Tensor, row_weights: Tensor | None, z: float, chunk_rows: int, path: str
 ) -> tuple[Tensor, Tensor, Tensor, Tensor]:
-    """Each row's lse and target logit, then the gradients of states and weight, which are empty without `row_weights`."""
-    lse, picked, grad_states, grad_weight = outputs = _outputs(states, weight, targets, row_weights)
+    """Each row's lse and target logit, then the gradients of states and weight (empty without `row_weights`)."""
     if path == "triton fp8" and row_weights is not None:
         from losses.fp8 import fp8_head_pass
 
-        fp8_head_pass(states, weight, targets, row_weights, z, chunk_rows, outputs)
-        return outputs
+        return fp8_head_pass(states, weight, targets, row_weights, z, chunk_rows)
+    lse, picked, grad_states, grad_weight = outputs = _outputs(states, weight, targets, row_weights)
     gradient = softmax_gradient
     if path != "torch":
         from losses.kernel import triton_softmax_gradient as gradient  # Triton exists on Linux only

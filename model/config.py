@@ -12,7 +12,16 @@ VOCAB_MULTIPLE = 128
 
 # Keys that choose how the model is computed or initialised, not what given weights compute.
 _NOT_ARCHITECTURE = {
-    *("init_std", "zero_init", "compile", "activation_checkpointing", "fp8", "norm.backend", "mlp.backend"),
+    *(
+        "init_std",
+        "zero_init",
+        "compile",
+        "cuda_graph",
+        "activation_checkpointing",
+        "fp8",
+        "norm.backend",
+        "mlp.backend",
+    ),
     *("attention.backend", "attention.sdpa_backends", "attention.approx_tanh", "attention.kernel_options"),
 }
 
@@ -95,6 +104,7 @@ class DecoderConfig:
     init_std: float = 0.02
     zero_init: bool = False
     compile: bool = False
+    cuda_graph: bool = False
     activation_checkpointing: bool = False
     fp8: bool = False
     attention: AttentionConfig = field(default_factory=AttentionConfig)
@@ -106,7 +116,7 @@ class DecoderConfig:
         check.positive("vocab_size", "layers", "width", "heads", whole=True)
         check.positive("kv_heads", whole=True, nullable=True)
         check.positive("init_std")
-        check.flags("tie_embeddings", "zero_init", "compile", "activation_checkpointing", "fp8")
+        check.flags("tie_embeddings", "zero_init", "compile", "cuda_graph", "activation_checkpointing", "fp8")
         if self.width % self.heads:
             raise check.error("heads", f"a divisor of model.width={self.width}, such as {_divisors(self.width)}")
         if self.heads % self.key_heads:
@@ -151,6 +161,7 @@ class DecoderConfig:
         return replace(
             self,
             compile=False,
+            cuda_graph=False,
             fp8=False,
             attention=replace(self.attention, backend="reference", sdpa_backends=None, kernel_options=None),
             mlp=replace(self.mlp, backend="torch"),

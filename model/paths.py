@@ -49,6 +49,11 @@ def choose_paths(config: DecoderConfig, device: torch.device, dtype: torch.dtype
     if config.attention.softcap:
         approximate = config.attention.approx_tanh and attention in ("flex", "triton") and is_nvidia(device)
         note = "approximate tanh" if approximate else "exact tanh"
+    if config.cuda_graph and (device.type != "cuda" or attention == "sdpa/flash" or config.activation_checkpointing):
+        raise SettingError(
+            "model.cuda_graph=true needs a CUDA GPU, no activation checkpointing, and an attention kernel other than "
+            "flash.\nSet model.cuda_graph=false."
+        )
     if attention == "inductor":
         note = "rewritten to SDPA" + ", TF32" * (device.type == "cuda" and dtype == torch.float32)
     return Paths(attention, _norm(config, no_triton), _mlp(config, device, dtype, no_triton), note, config.compile)

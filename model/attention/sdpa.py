@@ -27,7 +27,7 @@ class DenseBias(Backend):
 
     def plan(self, mask: Mask, tokens: Tensor) -> Bias:
         length, device = tokens.shape[1], tokens.device
-        padding = -length % ALIGNMENT if device.type == "cuda" else 0
+        padding = -length % (ALIGNMENT if device.type == "cuda" else 2)  # Inductor rewrites no row of length 1
         visible = mask.visible(length, length, device)
         at = torch.arange(length + padding, device=device)
         slopes = alibi_slope(torch.arange(self.heads, device=device), self.heads)[:, None, None]

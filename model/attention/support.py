@@ -10,7 +10,7 @@ from model.hardware import triton_obstacle
 
 @dataclass(frozen=True)
 class Support:
-    """Every backend takes ALiBi, documents, padding, chunks, windows, RoPE and grouped queries. They differ in these."""
+    """Every backend takes ALiBi, documents, padding, chunks, windows, RoPE and grouped queries. These differ."""
 
     softcap: bool = False
     score_mod: bool = False

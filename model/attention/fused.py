@@ -1,0 +1,157 @@
+"""The `triton` backend: the kernels of fused_kernel.py as a differentiable custom op."""
+
+from typing import Any, NamedTuple
+
+import torch
+import triton
+from torch import Tensor
+from triton.tools.tensor_descriptor import TensorDescriptor
+
+from model.attention.backend import Backend
+from model.attention.fused_kernel import forward_kernel, grad_kv_kernel, grad_q_kernel
+from model.attention.mask import Mask, last_queries
+from model.attention.score_mods import ScoreMod
+from model.attention.tiles import Tile, triton_tiles
+from model.hardware import is_nvidia
+
+# e^60, summed over any row and multiplied by values, stays far inside the range that fp32 and bf16 share.
+LARGEST_CAP_WITHOUT_MAX = 60
+TRIAL = dict(TMA=1, ORDER=0, ALWAYS=False)
+
+
+class Shape(NamedTuple):
+    """The kernels' compile-time settings. A cap of 0 is no cap."""
+
+    heads: int
+    cap: float
+    alibi: bool
+    cap_first: bool
+    approx_tanh: bool
+
+
+def _channels(x: Tensor) -> int:
+    return max(16, triton.next_power_of_2(x.shape[-1]))
+
+
+def _tiled(x: Tensor, tokens: int) -> TensorDescriptor:
+    if not TRIAL["TMA"]:
+        return x
+    return TensorDescriptor.from_tensor(x.transpose(1, 2), [1, 1, tokens, _channels(x)])
+
+
+def _grid(a, b):
+    return (a, b) if TRIAL["ORDER"] == 0 else (b, a)
+
+
+def _constants(qkv: Tensor, shape: Shape, tile: Tile) -> dict[str, Any]:
+    return {
+        "HEADS": shape.heads,
+        "KEY_HEADS": (qkv.shape[2] - shape.heads) // 2,
+        "HEAD_DIM": qkv.shape[3],
+        "CHANNELS": _channels(qkv),
+        "SCALE": qkv.shape[3] ** -0.5,
+        "CAP": shape.cap,
+        "ALIBI": shape.alibi,
+        "CAP_FIRST": shape.cap_first,
+        "APPROX": shape.approx_tanh and is_nvidia(qkv.device),
+        "QUERIES": tile.queries,
+        "KEYS": tile.keys,
+        "num_warps": tile.warps,
+        "num_stages": tile.stages,
+        **TRIAL,
+    }
+
+
+def launch_forward(qkv: Tensor, first: Tensor, out: Tensor, lse: Tensor, shape: Shape, tile: Tile) -> None:
+    rows, length = qkv.shape[:2]
+    bounded = 0 < shape.cap <= LARGEST_CAP_WITHOUT_MAX and qkv.dtype != torch.float16
+    forward_kernel[_grid(rows * shape.heads, triton.cdiv(length, tile.queries))](
+        *(_tiled(qkv, tile.queries), _tiled(qkv, tile.keys), _tiled(out, tile.queries), lse, first, length),
+        RUNNING_MAX=not bounded,
+        **_constants(qkv, shape, tile),
+    )
+
+
+def launch_grad_q(
+    qkv: Tensor,
+    first: Tensor,
+    out: Tensor,
+    lse: Tensor,
+    grad_out: Tensor,
+    delta: Tensor,
+    grad: Tensor,
+    shape: Shape,
+    tile: Tile,
+) -> None:
+    rows, length = qkv.shape[:2]
+    by_query = (_tiled(x, tile.queries) for x in (out, grad_out, grad))
+    grad_q_kernel[_grid(rows * shape.heads, triton.cdiv(length, tile.queries))](
+        *(_tiled(qkv, tile.queries), _tiled(qkv, tile.keys), *by_query, lse, delta, first, length),
+        **_constants(qkv, shape, tile),
+    )
+
+
+def launch_grad_kv(
+    qkv: Tensor, last: Tensor, lse: Tensor, grad_out: Tensor, delta: Tensor, grad: Tensor, shape: Shape, tile: Tile
+) -> None:
+    rows, length = qkv.shape[:2]
+    constants = _constants(qkv, shape, tile)
+    grad_kv_kernel[_grid(rows * constants["KEY_HEADS"], triton.cdiv(length, tile.keys))](
+        *(_tiled(qkv, tile.queries), _tiled(qkv, tile.keys), _tiled(grad_out, tile.queries), _tiled(grad, tile.keys)),
+        *(lse, delta, last, length),
+        **constants,
+    )
+
+
+@torch.library.custom_op("capstan::attention", mutates_args=())
+def fused_attention(
+    qkv: Tensor, first: Tensor, last: Tensor, heads: int, cap: float, alibi: bool, cap_first: bool, approx_tanh: bool
+) -> tuple[Tensor, Tensor]:
+    """The output [rows, length, heads, head_dim], and the base-2 LSE that the backward pass needs."""
+    out, lse = _outputs(qkv, first, last, heads)
+    tile = triton_tiles(qkv.device, qkv.dtype, qkv.shape[3]).forward
+    launch_forward(qkv.contiguous(), first, out, lse, Shape(heads, cap, alibi, cap_first, approx_tanh), tile)
+    return out, lse
+
+
+@torch.library.custom_op("capstan::attention_backward", mutates_args=())
+def _backward(
+    grad_out: Tensor, qkv: Tensor, first: Tensor, last: Tensor, out: Tensor, lse: Tensor,
+    heads: int, cap: float, alibi: bool, cap_first: bool, approx_tanh: bool,
+) -> Tensor:  # fmt: skip
+    qkv, grad_out, shape = qkv.contiguous(), grad_out.contiguous(), Shape(heads, cap, alibi, cap_first, approx_tanh)
+    grad, delta = torch.empty_like(qkv), torch.empty_like(lse)
+    tiles = triton_tiles(qkv.device, qkv.dtype, qkv.shape[3])
+    launch_grad_q(qkv, first, out, lse, grad_out, delta, grad, shape, tiles.grad_q)
+    launch_grad_kv(qkv, last, lse, grad_out, delta, grad, shape, tiles.grad_kv)
+    return grad
+
+
+@fused_attention.register_fake
+def _outputs(qkv: Tensor, first: Tensor, last: Tensor, heads: int, *settings: object) -> tuple[Tensor, Tensor]:
+    rows, length, _, head_dim = qkv.shape
+    return qkv.new_empty(rows, length, heads, head_dim), qkv.new_empty(rows, heads, length, dtype=torch.float32)
+
+
+def _save(ctx: Any, inputs: tuple[Any, ...], output: tuple[Tensor, Tensor]) -> None:
+    ctx.save_for_backward(*inputs[:3], *output)
+    ctx.mark_non_differentiable(output[1])
+    ctx.shape = inputs[3:]
+
+
+_backward.register_fake(lambda grad_out, qkv, *rest: qkv.new_empty(qkv.shape))
+fused_attention.register_autograd(
+    lambda ctx, grad_out, _: (_backward(grad_out, *ctx.saved_tensors, *ctx.shape), *[None] * 7), setup_context=_save
+)
+
+
+class Fused(Backend):
+    def plan(self, mask: Mask, tokens: Tensor) -> tuple[Tensor, Tensor]:
+        rows, length = tokens.shape
+        first = mask.first_keys(length, length, tokens.device).expand(rows, -1).contiguous()
+        return first, last_queries(first, length)
+
+    def attend(self, qkv: Tensor, plan: tuple[Tensor, Tensor], custom: ScoreMod | None, dropout: float) -> Tensor:
+        settings = self.settings
+        cap, cap_first = float(settings.softcap or 0), settings.order == "cap_then_alibi"
+        return fused_attention(qkv, *plan, self.heads, cap, settings.alibi, cap_first, settings.approx_tanh)[0]
