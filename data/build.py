@@ -5,22 +5,20 @@ import json
 import os
 import shutil
 import sys
-import time
 from collections.abc import Iterator
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import contextmanager
 from dataclasses import dataclass, field
-from datetime import timedelta
+from itertools import chain, pairwise
 from pathlib import Path
 from typing import Any
 
 import numpy as np
 from filelock import FileLock, Timeout
-from rich.console import Console
 from rich.filesize import decimal
-from rich.progress import BarColumn, Progress, TextColumn
 
 from data.errors import DataError, first_line, say
+from data.meter import Meter
 from data.read_binary import GPT2_END_OF_TEXT
 from data.sources import Source
 from data.store import Manifest, StoreWriter, TokenStore, read_manifest
@@ -29,7 +27,6 @@ from data.tokenizer import ByteTokenizer, SubwordTokenizer, Tokenizer
 BATCH_CHARACTERS = 1 << 21
 BATCH_ROWS = 1 << 14
 SHARD_TOKENS = 1 << 23  # the most work that a kill can cost, give or take a batch
-LOG_EVERY_SECONDS = 30
 
 
 def cache_folder(cache_dir: str | Path | None) -> Path:
@@ -96,6 +93,11 @@ class _Batch:
     cursor: Any = None
 
 
+def _one_ahead(items: Iterator[Any]) -> Iterator[Any]:
+    """Give each item once the next has been made."""
+    return (item for item, _ in pairwise(chain(items, [None])))
+
+
 class _Builder:
     def __init__(self, source: Source, tokenizer: Tokenizer, writer: StoreWriter, targets: int | None) -> None:
         self.source, self.tokenizer, self.writer, self.targets = source, tokenizer, writer, targets
@@ -106,17 +108,14 @@ class _Builder:
     def run(self) -> None:
         manifest = self.manifest
         self._announce()
-        with _Meter() as meter, ThreadPoolExecutor(1) as pool:
-            # The tokenizer releases the GIL, so the next batch is read while this one is encoded.
-            pending = pool.submit(lambda: None)
-            for batch in self._batches():
-                pending.result()
+        with Meter() as meter, ThreadPoolExecutor(2) as pool:
+            # The tokenizer releases the GIL. With a second batch in its hands, reading and writing never idle it.
+            for encoding in _one_ahead(pool.submit(self._encode, batch) for batch in self._batches()):
+                self._store(*encoding.result())
+                meter.show(*self._progress())
                 if _suffices(manifest, self.targets):
                     break
-                pending = pool.submit(self._store, batch)
-                meter.show(*self._progress())
             else:
-                pending.result()
                 if not manifest.documents:
                     raise DataError(f"{self.source.label} has no documents{skipped_note(manifest)}.")
                 self._commit(finished=True)
@@ -153,14 +152,16 @@ class _Builder:
             batch.cursor = self.source.cursor()
             yield batch
 
-    def _store(self, batch: _Batch) -> None:
+    def _encode(self, batch: _Batch) -> tuple[_Batch, list[np.ndarray]]:
+        return batch, batch.documents if self.source.pretokenized else self.tokenizer.encode_batch(batch.documents)
+
+    def _store(self, batch: _Batch, tokens: list[np.ndarray]) -> None:
         manifest = self.manifest
         if self.token_bytes is None:
-            tokens = self.tokenizer.encode_batch(batch.documents)
             contents = [text.encode() for text in batch.documents]
             sizes = [len(content) for content in contents]
         else:
-            tokens = contents = batch.documents
+            contents = tokens
             sizes = [int(self.token_bytes[document].sum()) for document in tokens]
         hashes = [int.from_bytes(hashlib.sha256(content).digest()[:8], "little") for content in contents]
         self.writer.append(tokens, sizes, hashes)
@@ -187,32 +188,6 @@ class _Builder:
             return share, words
         share = max(share, self.manifest.tokens / self.targets) if self.targets else share
         return share, f"{decimal(self.manifest.bytes)} of text, {words}"
-
-
-class _Meter(Progress):
-    """A bar on a terminal, and a line now and then in a log."""
-
-    def __init__(self) -> None:
-        console = Console(stderr=True)
-        columns = BarColumn(), TextColumn("{task.description}")
-        super().__init__(*columns, console=console, transient=True, disable=not console.is_terminal)
-        self.bar = self.add_task("", total=1)
-        self.first: tuple[float, float] | None = None
-        self.logged = time.monotonic()
-
-    def __enter__(self) -> "_Meter":
-        super().__enter__()
-        return self
-
-    def show(self, share: float, text: str) -> None:
-        now = time.monotonic()
-        began, began_share = self.first = self.first or (now, share)
-        if began_share < share <= 1:
-            text += f", {timedelta(seconds=round((now - began) * (1 - share) / (share - began_share)))} left"
-        self.update(self.bar, completed=share, description=text)
-        if self.disable and now - self.logged >= LOG_EVERY_SECONDS:
-            say(text)
-            self.logged = now
 
 
 def skipped_note(manifest: Manifest) -> str:

@@ -176,7 +176,8 @@ class Corpus:
         source = self.parts[number].source
         if not source.streamed:
             return str(store.manifest.sha256)
-        return key_of([source.key(self.cache_dir), hashlib.sha256(store.tokens[:FIRST_BLOCK_TOKENS].data).hexdigest()])
+        start = hashlib.sha256(store.tokens[:FIRST_BLOCK_TOKENS].data).hexdigest()[:32]
+        return f"{source.label} at revision {store.manifest.cursor['commit']}, starting with {start}"
 
 
 def _block_ends(tokens: int) -> list[int]:
@@ -195,10 +196,11 @@ def _part(entry: dict[str, Any]) -> Part:
     path, valid_path, weight = entry.get("path"), entry.get("valid_path"), entry.get("weight")
     if weight is not None and not (isinstance(weight, int | float) and 0 < weight < math.inf):
         raise DataError(f"The weight of {path} is {weight}. It must be a number above 0.")
-    source, valid_source = open_source(path, settings), None
+    valid_source = None
     if valid_path is not None:
         other = settings if valid_path == path else replace(settings, subset=None, revision=None)
         valid_source = open_source(valid_path, replace(other, split=entry["valid_split"]))
+    source = open_source(path, settings, valid_source)
     return Part(re.sub(r"[^\w.-]+", "_", str(entry.get("name") or source.name)), source, valid_source, weight)
 
 

@@ -55,15 +55,16 @@ def hold_out(
     hashes = store.index["hash"][: len(documents)]
     drawn = hashes < fraction * 2.0**64
     if streamed:
-        drawn[0] = True
+        drawn |= hashes == hashes[0]  # so that even the shortest run has one
     else:
         fits = lengths <= min(cap, lengths.sum() / 2)
         drawn &= fits
         if not drawn.any() and fits.any():  # few documents: take the one nearest to the share asked for
-            drawn[np.argmin(np.where(fits, abs(lengths - fraction * lengths.sum()), np.inf))] = True
+            drawn = hashes == hashes[np.argmin(np.where(fits, abs(lengths - fraction * lengths.sum()), np.inf))]
     if drawn.any():
         chosen = _up_to(cap, store, np.flatnonzero(drawn), streamed)
-        train = documents[~np.isin(hashes, hashes[chosen])]
+        drawn[drawn] = np.isin(hashes[drawn], hashes[chosen])  # what is past the cap goes back to training
+        train = documents[~drawn]
         if len(train):
             return train, _validation(documents, chosen, "held out")
     return _hold_out_end(documents, fraction, cap, tokenizer)

@@ -15,7 +15,7 @@ from data.sources import LocalSource, Source
 HUB_NAME = re.compile(r"(?P<name>\w[\w.-]*/\w[\w.-]*)(:(?P<subset>[^/]+))?")
 
 
-def open_source(path: object, settings: ReadSettings) -> Source:
+def open_source(path: object, settings: ReadSettings, validation: Source | None = None) -> Source:
     """`owner/name` or `owner/name:subset` is on the Hub, unless it looks like a local file that is missing."""
     if path is None:
         return LocalSource(None, settings)
@@ -25,7 +25,7 @@ def open_source(path: object, settings: ReadSettings) -> Source:
     match = HUB_NAME.fullmatch(str(path))
     if match and not local.parent.exists() and not format_of(local):
         return HubSource(match["name"], settings.subset or match["subset"], settings)
-    return LocalSource(str(path), settings)
+    return LocalSource(str(path), settings, validation)
 
 
 class HubSource(Source):

@@ -3,8 +3,8 @@
 import csv
 import json
 import re
-from collections.abc import Iterator
-from itertools import chain, islice
+from collections.abc import Iterable, Iterator
+from itertools import groupby, islice
 from typing import IO, Any
 
 from data import records
@@ -39,6 +39,11 @@ class TextFile:
                 f"{self.name} is truncated or damaged after line {self.line}: {first_line(error)}.\n"
                 "Copy or download it again."
             ) from error
+
+    def chunks(self) -> Iterator[str]:
+        while chunk := self.read(CHUNK_CHARACTERS):
+            self.line += chunk.count("\n")
+            yield chunk
 
     def lines(self, head: str = "") -> Iterator[str]:
         """The lines, from `head` on if it was read already. One over the limit is cut just past it, to be refused."""
@@ -154,16 +159,18 @@ def read_table(file: TextFile, settings: ReadSettings, usual_delimiter: str) -> 
             if matching_fields(_split_header(line, delimiters, settings.text_field)[0], settings.text_field):
                 raise DataError(f"{file.where} looks like the header, but a title is above it. Delete the lines above.")
     column = names.index(find_field(names, settings.text_field, where))
-    rows = csv.reader(lines, delimiter=delimiter, strict=True)
+    spaced = len(names) > 1 and all(name.startswith(" ") for name in names[1:])  # "id, text": typed by hand
+    rows = csv.reader(_within_limit(lines, file), delimiter=delimiter, skipinitialspace=spaced, strict=True)
     while True:
-        where = f"{file.name}, line {file.line + 1}"
+        first = file.line + 1
+        where = f"{file.name}, line {first}"
         try:
             row = next(rows, None)
         except csv.Error as error:
             if "field limit" in str(error):
                 raise too_long(where) from None
             problem = DataError(f"{where}: broken quoting ({error}). Quote the cell, and double each quote inside it.")
-            if not where.endswith(f" {file.line}"):  # an open quote has swallowed later rows: skipping would lose them
+            if file.line > first:  # an open quote has swallowed later rows: skipping would lose them
                 raise problem from None
             yield problem
             continue
@@ -180,6 +187,13 @@ def read_table(file: TextFile, settings: ReadSettings, usual_delimiter: str) -> 
             yield as_record(row[column], where)
 
 
+def _within_limit(lines: Iterator[str], file: TextFile) -> Iterator[str]:
+    for line in lines:
+        if len(line) > records.MAX_DOCUMENT_BYTES:
+            raise too_long(file.where)
+        yield line
+
+
 def _split_header(line: str, delimiters: str, field: str) -> tuple[list[str], str]:
     splits = [(next(csv.reader([line[:CHUNK_CHARACTERS]], delimiter=each), []), each) for each in delimiters]
     return max(splits, key=lambda split: (bool(matching_fields(split[0], field)), len(split[0])))
@@ -187,32 +201,29 @@ def _split_header(line: str, delimiters: str, field: str) -> tuple[list[str], st
 
 def read_plain(file: TextFile, settings: ReadSettings) -> Iterator[Record]:
     """A document per file, paragraph or line, without the blank lines around it and its last line end."""
-    parts: list[str] = []
-    size = 0
-    for line in chain(file.lines(), [""]):
-        blank = not line.strip()
-        if not size:
-            first = file.line
-        if size or not blank:
-            size += len(line)
-            if size <= records.MAX_DOCUMENT_BYTES:
-                parts.append(line)
-            elif parts or size == len(line):
-                parts = []
-                yield too_long(f"{file.name}, line {first}")
-        if not line or settings.text_unit == "line" or (blank and settings.text_unit == "paragraph"):
-            if parts:
-                yield _plain_record(parts, file.name, first)
-            elif not size and settings.text_unit == "file":
-                yield None
-            parts, size = [], 0
+    if settings.text_unit == "file":
+        yield _plain_record(file.chunks(), file.name, 1)
+        return
+    for blank, lines in groupby(file.lines(), str.isspace):
+        if not blank:
+            for parts in [lines] if settings.text_unit == "paragraph" else ([line] for line in lines):
+                yield _plain_record(parts, file.name, file.line)
 
 
-def _plain_record(lines: list[str], name: str, first: int) -> Record:
-    while lines[-1].isspace() or not lines[-1]:
-        lines.pop()
-    text = "".join(lines).removesuffix("\n")
-    lines.clear()
+def _plain_record(parts: Iterable[str], name: str, line: int) -> Record:
+    kept, size = [], 0
+    for part in parts:
+        size += len(part)
+        if size > records.MAX_DOCUMENT_BYTES:
+            return too_long(f"{name}, line {line}")
+        kept.append(part)
+    text = "".join(kept)
+    kept.clear()
     if bad := NOT_TEXT.search(text):
-        return not_text(f"{name}, line {first + text.count(chr(10), 0, bad.start())}")
-    return as_record(text, f"{name}, line {first}")
+        where = f"{name}, line {line + text.count(chr(10), 0, bad.start())}"
+        if bad.group() == "\0":
+            return DataError(f"{where}: a NUL character. The file is binary, or needs data.encoding=utf-16-le.")
+        return not_text(where)
+    start = text.rfind("\n", 0, len(text) - len(text.lstrip())) + 1
+    end = text.find("\n", len(text.rstrip()))
+    return as_record(text[start : len(text) if end < 0 else end], f"{name}, line {line}")

@@ -109,15 +109,18 @@ class Source(ABC):
 
 
 class LocalSource(Source):
-    """A file, a folder or a glob. None is the built-in corpus."""
+    """A file, a folder or a glob, less the files of `validation` if others remain. None is the built-in corpus."""
 
-    def __init__(self, pattern: str | None, settings: ReadSettings) -> None:
+    def __init__(self, pattern: str | None, settings: ReadSettings, validation: Source | None = None) -> None:
         self.label = pattern or "the built-in corpus"
         self.settings = settings if pattern else ReadSettings()
         path = Path(pattern or BUILT_IN)
         self.name = re.split(r"[.*?\[]", path.name)[0] or path.resolve().parent.name
         try:
             self.files = [str(file) for file in find_files(str(path), settings.split, self.settings.format)]
+            if isinstance(validation, LocalSource):
+                held = {Path(file).resolve() for file in validation.files}
+                self.files = [file for file in self.files if Path(file).resolve() not in held] or self.files
             self.stamps = self._stamps()
         except OSError as error:
             raise DataError(f"Cannot read {pattern}: {first_line(error)}") from error

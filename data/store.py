@@ -154,5 +154,5 @@ class StoreWriter:
         if finished:
             with (self.folder / "tokens.bin").open("rb") as tokens:
                 self.manifest.sha256 = hashlib.file_digest(tokens, "sha256").hexdigest()
-            self.manifest.finished, self.manifest.cursor = True, None
+            self.manifest.finished = True
         write_atomically(self.folder / "manifest.json", json.dumps(asdict(self.manifest), indent=1) + "\n")

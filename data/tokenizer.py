@@ -75,6 +75,7 @@ class SubwordTokenizer(Tokenizer):
     """A `tokenizer.json`, without whatever in it would cut, pad, wrap or randomise the ids of a text."""
 
     def __init__(self, backend: tokenizers.Tokenizer, end_of_text: int) -> None:
+        self.backend = backend
         backend.no_truncation()
         backend.no_padding()
         backend.post_processor = None
@@ -84,7 +85,13 @@ class SubwordTokenizer(Tokenizer):
         if end_of_text in added and not added[end_of_text].special:
             backend.add_special_tokens([added[end_of_text].content])
         backend.encode_special_tokens = True  # a special token's name inside a text is ordinary text
-        self.backend = backend
+        name = added[end_of_text].content if end_of_text in added else ""
+        unigram = isinstance(backend.model, tokenizers.models.Unigram)
+        if unigram and len(name) > 1 and end_of_text in next(self._encode([name])):
+            # A Unigram model also has the name as a piece of its own, so the name is split before the model sees it.
+            after_first = tokenizers.Regex(f"{re.escape(name[0])}(?={re.escape(name[1:])})")
+            steps = [backend.pre_tokenizer, tokenizers.pre_tokenizers.Split(after_first, "merged_with_previous")]
+            backend.pre_tokenizer = tokenizers.pre_tokenizers.Sequence([step for step in steps if step is not None])
         self.end_of_text = end_of_text
         self.vocab_size = max(backend.get_vocab().values()) + 1
 

@@ -90,6 +90,8 @@ def test_a_longer_budget_continues_the_same_commit_and_the_same_rows(hub, run, p
 def test_subset_split_and_revision(hub, run):
     hub.publish("lab/corpus", dataset(SHARDS[3:4]), branch="v1")
     assert run(revision="v1")["stored"] == SHARDS[3]
+    commit, _ = hub.revisions["lab/corpus", "v1"]
+    assert commit in run(revision=commit)["content"] == run(revision="v1")["content"]
     result = run(path="lab/corpus", subset="small", valid_path="lab/corpus")
     assert (result["stored"], result["valid"]) == (["007", "NA", "x" * 99], ["held"])
 

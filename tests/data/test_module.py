@@ -72,6 +72,10 @@ def test_validation_is_capped_and_the_rest_trains(make, monkeypatch, tmp_path):
     assert "capped" in module.describe(1)["validation"]
 
 
+def test_a_validation_file_inside_the_training_folder_is_not_trained_on(make, tmp_path):
+    assert sides(make(path=str(tmp_path), valid_path=write(tmp_path / "v.txt", "held"))) == (TEXTS, ["held"])
+
+
 def test_a_few_documents_or_one_still_give_validation_text(make):
     assert sides(make(["a" * 900, "b" * 20, "c" * 800], valid_fraction=1e-6))[1] == ["b" * 20]
     module = make(["x" * 900 + "y" * 100])

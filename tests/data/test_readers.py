@@ -94,7 +94,8 @@ def test_only_the_text_field_matters(read):
     rows = '{"text":"a","m":1}\n{"m":{"x":[1]},"text":"b"}\n{"Text":"c","m":NaN}\n{"text":"d","m":%s}' % ("9" * 5000)
     assert read("a.jsonl", rows) == list("abcd")
     assert read("b.jsonl", b'{"text":"a","author":"Ren\xe9"}') == ["a"]
-    assert read("a.csv", table(TEXTS, field=" Text")) == TEXTS
+    assert read("a.csv", table(TEXTS, field="Text ")) == TEXTS
+    assert read("typed.csv", 'id, text\n1, a\n2, "b, c"') == ["a", "b, c"]
     assert read("c.jsonl", jsonl(TEXTS, "body"), text_field="body") == TEXTS
     assert read("long.csv", table(["x" * 500_000])) == ["x" * 500_000]
 
@@ -160,6 +161,7 @@ def test_save_to_disk(tmp_path, cache):
         ("a.csv", 'id,text\n1,"x\n2,y\n', "line 2: broken quoting"),
         ("a.txt", "one\ncafé".encode("cp1252"), "a.txt, line 2: not valid text.*data.encoding"),
         ("a.txt", "one".encode("utf-16")[:-1], "not valid text"),
+        ("a.txt", "a line of text\nand\0 another", "line 2: a NUL character"),
         ("a.parquet", FILES["a.parquet"][:-20], "a.parquet is truncated"),
         ("a.arrow", FILES["stream.arrow"][:-30], "a.arrow is truncated"),
         ("a.docx", "x", "known type"),

@@ -11,7 +11,7 @@ from pathlib import Path
 
 import pytest
 
-from data import DataError, build
+from data import DataError, build, meter
 from data.sources import LocalSource
 from data.store import TokenStore
 from data.tokenizer import ByteTokenizer, train_bpe
@@ -88,7 +88,7 @@ def test_a_killed_prepare_goes_on_from_its_finished_shards(tmp_path, cache, monk
     encoded, encode = [], ByteTokenizer.encode_batch
     monkeypatch.setattr(ByteTokenizer, "encode_batch", lambda self, batch: encoded.extend(batch) or encode(self, batch))
     store = store_of(tmp_path, cache)
-    assert encoded == texts[kept:]
+    assert sorted(encoded) == sorted(texts[kept:])
     assert texts_of(store.documents()) == texts
     assert store.manifest.empty_rows == 3
     assert store.manifest.sha256 == hashlib.sha256(store.tokens).hexdigest()
@@ -114,7 +114,7 @@ def test_a_file_that_changes_while_it_is_read_is_refused(tmp_path, cache, monkey
 
 def test_progress_states_the_disk_first_and_then_bytes_and_time_left(tmp_path, cache, monkeypatch, capsys):
     monkeypatch.setattr(build, "BATCH_CHARACTERS", 40_000)
-    monkeypatch.setattr(build, "LOG_EVERY_SECONDS", 0)
+    monkeypatch.setattr(meter, "LOG_EVERY_SECONDS", 0)
     store_of(write(tmp_path / "a.txt", ("x" * 99 + "\n") * 1000), cache, text_unit="line")
     out, err = capsys.readouterr()
     assert out == ""

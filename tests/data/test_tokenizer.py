@@ -46,6 +46,14 @@ def test_settings_in_the_file_do_not_change_the_stream(tmp_path, bpe_file):
         assert odd.encode(text) == clean.encode(text)
 
 
+def test_a_unigram_model_reads_the_name_of_end_of_text_as_text(tmp_path):
+    backend = tokenizers.Tokenizer(models.Unigram([("</s>", 0.0), *((char, -1.0) for char in "a</s>")], unk_id=1))
+    backend.add_special_tokens(["</s>"])
+    loaded = load_tokenizer(write(tmp_path / "a.json", backend.to_str()))
+    assert loaded.encode("a</s>") == [1, 2, 3, 4, 5]
+    assert Tokenizer.from_state(loaded.state()).fingerprint == loaded.fingerprint
+
+
 def test_end_of_text_is_found_or_asked_for(tmp_path):
     path = write(tmp_path / "tokenizer.json", words(["?", "a"], special=["[CLS]", "[SEP]"]).to_str())
     with pytest.raises(DataError, match=r"data.end_of_text.*\[CLS\], \[SEP\]"):
