@@ -33,6 +33,7 @@ class RunTrainer(Trainer):
     """After each step: validate if due, close the step's row of metrics, agree on stopping, then save."""
 
     log_every_n_steps: int
+    _default_root_dir: str
 
     def __init__(
         self,
@@ -41,8 +42,6 @@ class RunTrainer(Trainer):
         environment: ClusterEnvironment,
         *,
         strategy: str,
-        devices: int | list[int],
-        num_nodes: int,
         **arguments: Any,
     ) -> None:
         self.folder, self.metrics, self.requests = folder, MetricQueue(), StepRequests()
@@ -51,12 +50,9 @@ class RunTrainer(Trainer):
         self.paused = False  # since the last step: validation or a checkpoint took time that is not training
         self.step_ended = 0.0  # time.perf_counter() when the loop went to fetch the next batch
         self._hooks = [callback for callback in callbacks if isinstance(callback, RunCallback)]
-        ranks = num_nodes * (devices if isinstance(devices, int) else len(devices))
         ddp = _BlockwiseDDP(gradient_as_bucket_view=True, find_unused_parameters=strategy.endswith("true"))
         super().__init__(
-            strategy=ddp if ranks > 1 or strategy != "auto" else "auto",
-            devices=devices,
-            num_nodes=num_nodes,
+            strategy="auto" if strategy == "auto" else ddp,
             callbacks=[_Setup(), *callbacks],
             logger=self.metrics,
             plugins=[_AtomicIO(folder), environment],

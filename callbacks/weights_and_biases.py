@@ -19,7 +19,7 @@ class WeightsAndBiases(RunCallback):
     """One W&B run per training run, continued by a resume and closed with the exit code.
 
     Rows are plotted against their `step` key. W&B's own step counter only goes up, and would drop the steps that a
-    resume repeats. `run` is W&B's run object, on rank 0, for callbacks that log more than numbers.
+    resume repeats.
     """
 
     def __init__(
@@ -90,10 +90,14 @@ class WeightsAndBiases(RunCallback):
         return mode
 
     def on_row(self, trainer: RunTrainer, row: Row) -> None:
+        self.log_values(row)
+
+    def log_values(self, values: dict[str, Any]) -> None:
+        """Send `step` and anything that W&B can log, such as a table. On rank 0."""
         if self.run is None:
             return
         try:
-            self.run.log(dict(row))
+            self.run.log(dict(values))
         except Exception as error:  # a scheduler's signal ends W&B's helper process too; the run must still be saved
             self.run = None
             print(f"Warning: W&B stopped working ({error!r}). The run goes on without it.", file=sys.stderr)

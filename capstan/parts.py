@@ -147,6 +147,11 @@ def build_trainer(
         raise Refusal(
             f"trainer.strategy={arguments['strategy']} is not supported. Choose from {', '.join(_STRATEGIES)}."
         )
+    devices = hardware.devices if isinstance(hardware.devices, int) else len(hardware.devices)
+    if devices * arguments["num_nodes"] > 1 and arguments["strategy"] == "auto":
+        arguments["strategy"] = "ddp"
+    if config["model"]["cuda_graph"] and arguments["strategy"] != "auto":
+        raise Refusal("model.cuda_graph=true works on one GPU, without DDP. Set model.cuda_graph=false.")
     if arguments["val_check_interval"] is None:
         arguments["val_check_interval"] = steps
     require_integer("trainer.val_check_interval", arguments["val_check_interval"])

@@ -2,7 +2,7 @@
 
 import hashlib
 import math
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from contextlib import nullcontext
 from typing import Any
 
@@ -12,6 +12,7 @@ from lightning.pytorch.strategies import ParallelStrategy
 from torch import Tensor
 
 from model import Decoder
+from model.cuda_graph import GraphedStep
 from model.gradient_guard import GradientGuard
 from model.optim import DecoderOptimizer, OptimConfig
 
@@ -48,6 +49,10 @@ class LanguageModel(LightningModule):
             **self.decoder.prepare(device, self.compute_dtype).describe(),
             "loss": self.loss.prepare(device, self.compute_dtype),
         }
+        self._micro_step: Callable[..., Tensor] = self.micro_step
+        if self.decoder.config.cuda_graph:
+            self._micro_step = GraphedStep(self.micro_step, self.decoder.parameters())
+            self.paths["step"] = "cuda graph"
         scale_loss = self.compute_dtype == torch.float16
         self.guard = GradientGuard(self.optim.grad_clip, self.optim.spike_factor, scale_loss, device)
 
@@ -78,7 +83,7 @@ class LanguageModel(LightningModule):
             local = index < count - 1 and isinstance(strategy, ParallelStrategy)
             with strategy.block_backward_sync() if local else nullcontext():  # type: ignore[attr-defined]
                 inputs, targets, ids = (batch[key][index] for key in ("inputs", "targets", "document_ids"))
-                parts.append(self.micro_step(inputs, targets, ids, divisor))
+                parts.append(self._micro_step(inputs, targets, ids, divisor))
         losses = sum(parts[1:], start=parts[0])
         if ranks > 1:
             losses = strategy.reduce(losses, reduce_op="sum") / ranks

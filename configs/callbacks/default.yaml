@@ -18,6 +18,15 @@ local_metrics:
 progress:
   _target_: callbacks.progress.ProgressBar
 
+checkpoints:
+  _target_: callbacks.checkpoints.Checkpoints
+  every_n_steps: 1000
+  every_n_minutes: 15
+  keep_last: 3
+  keep_best: true
+  keep_every_n_steps: null
+
+# After the checkpoint, so that a failure here cannot cost the last step.
 samples:
   _target_: callbacks.samples.Samples
   prompts: ["The"] # write ${ as \${
@@ -27,11 +36,3 @@ samples:
   top_k: 50
   top_p: null
   seed: 0
-
-checkpoints:
-  _target_: callbacks.checkpoints.Checkpoints
-  every_n_steps: 1000
-  every_n_minutes: 15
-  keep_last: 3
-  keep_best: true
-  keep_every_n_steps: null

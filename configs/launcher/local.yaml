@@ -1,5 +1,6 @@
 # @package _global_
 # Run a sweep's jobs all at once on this machine, through submitit. Needs the `submitit` extra.
+# They see no GPU unless hydra.launcher.gpus_per_node is set, and then all see the same ones.
 defaults:
   - override /hydra/launcher: submitit_local
 

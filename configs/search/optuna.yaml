@@ -11,5 +11,3 @@ hydra:
     n_trials: 20
     n_jobs: 1 # trials proposed at a time; raise it under a parallel launcher
     max_failure_rate: 1.0 # a trial that fails does not end the search
-    sampler:
-      seed: 0

@@ -25,6 +25,7 @@ def base_overrides(tmp_path_factory):
         "data.packing": "best_fit",
         "trainer.max_steps": 24,
         "callbacks.local_metrics.plot": "false",
+        "callbacks.samples.max_new_tokens": 2,
     }
 
 

@@ -53,6 +53,14 @@ def test_a_bad_gradient_is_skipped_and_out_of_memory_is_explained(runner):
     assert column(run, "train/skipped_steps")[:20] == [0] * 4 + [1] * 16
 
 
+def test_a_cuda_graph_trains_as_launches_do_and_is_refused_under_ddp(runner):
+    graphed = train(runner, "graphed", "model.cuda_graph=true", meddle("Strict", after=20))
+    assert summary(graphed)["paths"]["step"] == "cuda graph"
+    assert distance(graphed, train(runner, "plain")) < 0.02  # about one bf16 step of a loss near 4
+    with pytest.raises(Refusal, match="without DDP"):
+        train(runner, "ddp", "model.cuda_graph=true", "trainer.strategy=ddp")
+
+
 def test_ddp_over_nccl_with_one_rank_matches_one_device(runner):
     runner.start("ddp", *GPU, "trainer.strategy=ddp", meddle("Strict", after=20)).finish()
     ddp, plain = runner.folder / "ddp", train(runner, "plain")

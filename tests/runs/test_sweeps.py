@@ -7,7 +7,7 @@ import signal
 import pytest
 from omegaconf import OmegaConf
 
-from capstan.config import compose
+from capstan.config import RECIPE, compose
 from tests.runs.harness import TRAIN, assert_identical, assert_same_losses, column, meddle, summary
 from tests.runs.wandb_files import wandb_sessions
 
@@ -15,7 +15,7 @@ SHORT = "trainer.max_steps=6"
 
 
 def sweep(runner, *overrides):
-    return runner.spawn([*TRAIN, "-m", *runner.overrides("sweep", SHORT, *overrides)])
+    return runner.spawn([*TRAIN, "-m", *runner.overrides("sweep", SHORT, *overrides)], cwd=RECIPE)
 
 
 def test_two_by_two_jobs_on_two_ranks_are_four_correct_runs_in_one_wandb_group(runner):
@@ -57,8 +57,7 @@ def test_a_job_whose_sweep_is_killed_saves_and_ends(runner):
 
 def test_optuna_gets_the_validation_loss_and_goes_on_after_a_failed_trial(runner):
     pytest.importorskip("hydra_plugins.hydra_optuna_sweeper")
-    grid = "hydra/sweeper/sampler=grid", "~hydra.sweeper.sampler.seed"
-    output = sweep(runner, "+search=optuna", *grid, "optim.lr=choice(-1.0,0.01)").finish(1)
+    output = sweep(runner, "+search=optuna", "hydra/sweeper/sampler=grid", "optim.lr=choice(-1.0,0.01)").finish(1)
     assert "Failed jobs" in output and "Traceback" not in output
     (finished,) = (runner.folder / "sweep").glob("*/summary.json")
     best = OmegaConf.load(runner.folder / "sweep/optimization_results.yaml")

@@ -31,13 +31,14 @@ def wandb_sessions(run):
     for path in sorted(run.glob("wandb/offline-run-*/run-*.wandb")):
         found = list(records(path))
         (header,) = (record.run for record in found if record.HasField("run"))
+        history = [_values(record.history.item) for record in found if record.HasField("history")]
         sessions.append(
             SimpleNamespace(
                 id=header.run_id,
                 name=header.display_name,
                 group=header.run_group,
                 config=_values(header.config.update),
-                history=[_values(record.history.item) for record in found if record.HasField("history")],
+                history=[row for row in history if "train/loss" in row],  # without the tables of samples
                 axes={r.metric.glob_name: r.metric.step_metric for r in found if r.HasField("metric")},
                 exit_codes=[record.exit.exit_code for record in found if record.HasField("exit")],
             )
