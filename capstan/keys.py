@@ -38,7 +38,7 @@ def parse(command: str, purpose: str | None, keys: Mapping[str, Key], arguments:
     if "--help" in arguments or "-h" in arguments:
         print(_help(command, purpose or "", keys))
         raise SystemExit(0)
-    values = {name: [] if key.kind == "text" else key.default for name, key in keys.items()}
+    values: dict[str, Any] = {name: [] if key.kind == "text" else key.default for name, key in keys.items()}
     for argument in arguments:
         name, equals, typed = argument.lstrip("+").partition("=")
         if not equals:

@@ -11,6 +11,7 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from model.attention.cache import KeyValueCache
+from model.attention.layer import Attention
 from model.attention.score_mods import LearnedAlibi, build_score_mod
 from model.config import DecoderConfig, SettingError
 from model.decoder import Decoder
@@ -69,8 +70,8 @@ def plain_decoder(config: DecoderConfig, weights: Mapping[str, Tensor]) -> Decod
         with torch.device("meta"):
             decoder = Decoder(config.portable())
         if settings := config.attention.score_mod:  # it may hold tensors that are not among the weights
-            for block in decoder.blocks:
-                block.attention.score_mod = build_score_mod(settings, config.heads)
+            for layer in _attention_layers(decoder):
+                layer.score_mod = build_score_mod(settings, config.heads)
     decoder.load_state_dict(weights, assign=True)
     for module in decoder.modules():
         if isinstance(module, RMSNorm):
@@ -80,7 +81,12 @@ def plain_decoder(config: DecoderConfig, weights: Mapping[str, Tensor]) -> Decod
 
 def sees_its_place(decoder: Decoder) -> bool:
     """Whether a text's place in a batch may change its scores: a user's score mod is told rows and columns."""
-    return type(decoder.blocks[0].attention.score_mod) not in (type(None), LearnedAlibi)
+    score_mod = _attention_layers(decoder)[0].score_mod
+    return score_mod is not None and type(score_mod) is not LearnedAlibi
+
+
+def _attention_layers(decoder: Decoder) -> list[Attention]:
+    return [module for module in decoder.modules() if isinstance(module, Attention)]
 
 
 def feed(decoder: Decoder, tokens: Tensor, document_ids: Tensor, caches: Sequence[KeyValueCache]) -> Iterator[Tensor]:
@@ -97,7 +103,7 @@ def stream_tokens(
     batch_size: int = 16,
     cached: bool = True,
 ) -> Iterator[tuple[int, int]]:
-    """Yield (number of the prompt, its next token), until each has come to `end_of_text` or `max_new_tokens`.
+    """(number of the prompt, its next token) as they come, until each has come to `end_of_text` or `max_new_tokens`.
 
     A prompt is all that the model reads, so one that begins a text starts with `end_of_text`.
     Without `cached`, every step computes the whole text again: that is the reference.
@@ -113,10 +119,11 @@ def stream_tokens(
         seen[prompt] += 1  # a prompt given twice gets two different samples
         streams.append(random.Random(f"{sampling.seed} {seen[prompt]} {prompt}"))
     rows = 1 if sees_its_place(decoder) else batch_size
-    for first in range(0, len(prompts), rows):
-        batch = slice(first, first + rows)
-        for row, token in _stream_batch(decoder, prompts[batch], streams[batch], end_of_text, sampling, cached):
-            yield first + row, token
+    return (
+        (batch.start + row, token)
+        for batch in (slice(first, first + rows) for first in range(0, len(prompts), rows))
+        for row, token in _stream_batch(decoder, prompts[batch], streams[batch], end_of_text, sampling, cached)
+    )
 
 
 @torch.no_grad()

@@ -177,6 +177,7 @@ class Block(GradientCheckpointingLayer):
 
 
 class CapstanPreTrainedModel(PreTrainedModel):
+    config: CapstanConfig
     config_class = CapstanConfig
     base_model_prefix = "model"
     supports_gradient_checkpointing = True
