@@ -66,7 +66,7 @@ class Samples(RunCallback):
                 import wandb
 
                 table = wandb.Table(columns=[*COLUMNS], data=[[row[key] for key in COLUMNS] for row in self.rows])
-                callback.run.log({"step": trainer.global_step, "samples": table})
+                callback.log_values({"step": trainer.global_step, "samples": table})
 
     def _sample(self, trainer: Any) -> list[dict[str, Any]]:
         decoder, tokenizer = trainer.module.decoder, trainer.datamodule.tokenizer

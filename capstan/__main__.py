@@ -27,17 +27,17 @@ USAGE = "\n".join(
 
 def main(arguments: list[str] | None = None) -> None:
     command, *rest = (sys.argv[1:] if arguments is None else arguments) or ["--help"]
-    if command in ("-h", "--help"):
-        print(USAGE)
-        return
     if command == "train":  # Lightning starts further ranks from sys.argv, which must therefore name the script
         os.execv(sys.executable, [sys.executable, str(RECIPE / "train.py"), *rest])
     try:
         with refusals():
-            if command not in COMMANDS:
+            if command in ("-h", "--help"):
+                print(USAGE)
+            elif command in COMMANDS:
+                use_recipe()
+                import_module(f"capstan.{command}").main(rest)
+            else:
                 raise Refusal(f"{command} is not a command. There are: {', '.join(COMMANDS)}.")
-            use_recipe()
-            import_module(f"capstan.{command}").main(rest)
             sys.stdout.flush()
     except KeyboardInterrupt:
         raise SystemExit(128 + signal.SIGINT) from None
