@@ -1,10 +1,39 @@
 """What the benchmarks share: packed rows of real text, and a clock for GPU work."""
 
+import argparse
+import itertools
 import statistics
 from collections.abc import Callable
 from pathlib import Path
 
 import torch
+
+from data import TextDataModule
+
+
+def corpus_parser(description: str | None) -> argparse.ArgumentParser:
+    parser = argparse.ArgumentParser(description=description, formatter_class=argparse.RawDescriptionHelpFormatter)
+    parser.add_argument(
+        "corpus", type=Path, help="a folder with train.jsonl.xz, valid.jsonl.xz and gpt2-tokenizer.json"
+    )
+    return parser
+
+
+def corpus_settings(corpus: Path) -> dict[str, str]:
+    names = {"path": "train.jsonl.xz", "valid_path": "valid.jsonl.xz", "tokenizer": "gpt2-tokenizer.json"}
+    return {key: str(corpus.resolve() / name) for key, name in names.items()}
+
+
+def packed_text(corpus: Path, rows: int, length: int) -> TextDataModule:
+    module = TextDataModule(**corpus_settings(corpus), seq_len=length, global_batch_size=rows, batch_size=rows)
+    module.prepare()
+    return module
+
+
+def batches_on_gpu(module: TextDataModule, steps: int) -> list[tuple[torch.Tensor, ...]]:
+    """(inputs, targets, document ids) of the first steps of `train.py` on this data."""
+    keys = ("inputs", "targets", "document_ids")
+    return [tuple(batch[key][0].cuda() for key in keys) for batch in itertools.islice(module.train_dataloader(), steps)]
 
 
 def kernel_ms(work: Callable[[], object], repeats: int = 10) -> float:

@@ -1,0 +1,116 @@
+"""Forward + backward of single ops at the sizes of `experiment=small`, beside what else could compute them.
+
+    python -m benchmarks.ops CORPUS [--only attention_128 attention_64 loss situ_glu]
+
+Prints one line of JSON: {op: {implementation: {"ms": ..., "extra_mib": ...}}}.
+"""
+
+import importlib.util
+import json
+
+import torch
+from torch.nn.attention.flex_attention import flex_attention
+
+from benchmarks.baseline import capped_alibi, document_mask, whole_logits_loss
+from benchmarks.common import batches_on_gpu, corpus_parser, kernel_ms, packed_text, wall_ms
+from losses import linear_cross_entropy
+from model import DecoderConfig
+from model.attention.flex import Flex
+from model.attention.flex import flex_attention as tuned_flex_attention
+from model.attention.fused import Fused
+from model.attention.mask import Mask
+from model.mlp import situ_glu
+from model.mlp_triton import situ_glu_backward, situ_glu_forward
+
+ROWS, LENGTH, WIDTH, HIDDEN, VOCAB = 16, 2048, 768, 2048, 50304
+LAYOUTS = 4  # batches that attention is timed on, since its work depends on the documents
+HALF = {"device": "cuda", "dtype": torch.bfloat16}
+
+
+def both_ways(function, inputs, upstream=None):
+    inputs = [x.detach().requires_grad_() for x in inputs]
+    return torch.autograd.grad(function(*inputs), inputs, upstream)
+
+
+def attention(layouts, head_dim):
+    """Flex is handed q, k and v apart, and is spared joining their gradients. Building the masks is not timed."""
+    heads, device = WIDTH // head_dim, torch.device("cuda")
+    flex, fused = (kind(DecoderConfig(VOCAB, heads=heads), device, torch.bfloat16) for kind in (Flex, Fused))
+    qkv, upstream = (torch.randn(ROWS, LENGTH, count, head_dim, **HALF) for count in (3 * heads, heads))
+    apart, compiled, score_mod = flex.split(qkv), torch.compile(flex_attention, dynamic=False), capped_alibi(heads)
+
+    def default(mask):
+        both_ways(lambda *x: compiled(*x, score_mod, mask), apart, upstream.transpose(1, 2))
+
+    def tuned(mask):
+        options = {"kernel_options": flex.kernel_options}
+        both_ways(
+            lambda *x: tuned_flex_attention(*x, flex.scoring(), mask, **options)[0], apart, upstream.transpose(1, 2)
+        )
+
+    def triton(plan):
+        both_ways(lambda x: fused.attend(x, plan, None, 0.0), [qkv], upstream)
+
+    def timed(work, plans):
+        return {"ms": kernel_ms(lambda: [work(plan) for plan in plans]) / len(plans)}
+
+    return {
+        "Flex, PyTorch's tiles": timed(default, [document_mask(ids) for ids in layouts]),
+        "flex": timed(tuned, [flex.plan(Mask(ids), ids) for ids in layouts]),
+        "triton": timed(triton, [fused.plan(Mask(ids), ids) for ids in layouts]),
+    }
+
+
+def loss(targets):
+    """The weight is fp32, as in training, so each contender pays for its cast. Memory includes the gradients."""
+    inputs = [torch.randn(len(targets), WIDTH, **HALF), torch.randn(VOCAB, WIDTH, device="cuda") * 0.02]
+    contenders = {"compiled, whole logits": lambda *x: whole_logits_loss(*x, targets)[1]}
+    if importlib.util.find_spec("liger_kernel"):
+        from liger_kernel.transformers import LigerFusedLinearCrossEntropyLoss
+
+        liger = LigerFusedLinearCrossEntropyLoss(lse_square_scale=1e-4)
+        contenders["Liger"] = lambda states, weight: liger(weight.bfloat16(), states, targets)
+    for path in ("triton", "triton fp8")[: 1 + (torch.cuda.get_device_capability() >= (8, 9))]:
+        contenders[path] = lambda *x, path=path: linear_cross_entropy(*x, targets, path=path)[0]
+
+    results = {}
+    for name, function in contenders.items():
+        both_ways(function, inputs)
+        torch.cuda.reset_peak_memory_stats()
+        held = torch.cuda.memory_allocated()
+        ms = wall_ms(lambda function=function: both_ways(function, inputs))
+        results[name] = {"ms": ms, "extra_mib": (torch.cuda.max_memory_allocated() - held) / 2**20}
+    return results
+
+
+def mlp():
+    gate_up, upstream = (torch.randn(ROWS * LENGTH, width, **HALF) for width in (2 * HIDDEN, HIDDEN))
+    compiled = torch.compile(lambda x: situ_glu(x, 4.0, 25.0))
+
+    def triton():
+        return situ_glu_forward(gate_up, 4.0, 25.0), situ_glu_backward(gate_up, upstream, 4.0, 25.0)
+
+    return {
+        "compiled": {"ms": kernel_ms(lambda: both_ways(compiled, [gate_up], upstream))},
+        "triton": {"ms": kernel_ms(triton)},
+    }
+
+
+def main():
+    parser = corpus_parser(__doc__)
+    parser.add_argument("--only", nargs="+", default=["attention_128", "attention_64", "loss", "situ_glu"])
+    options = parser.parse_args()
+    torch.manual_seed(0)
+    batches = batches_on_gpu(packed_text(options.corpus, ROWS, LENGTH), LAYOUTS)
+    layouts = [ids for _, _, ids in batches]
+    ops = {
+        "attention_128": lambda: attention(layouts, 128),
+        "attention_64": lambda: attention(layouts, 64),
+        "loss": lambda: loss(batches[0][1].flatten()),
+        "situ_glu": mlp,
+    }
+    print(json.dumps({name: ops[name]() for name in options.only}))
+
+
+if __name__ == "__main__":  # Liger starts worker processes that import this file
+    main()
