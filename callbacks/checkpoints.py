@@ -44,11 +44,10 @@ class Checkpoints(RunCallback):
 
     def on_fit_start(self, trainer: Any, pl_module: LightningModule) -> None:
         run = trainer.folder
-        in_place = run.earlier_folder is not None and run.earlier_folder.resolve() == run.path.resolve()
-        if not (in_place and run.same_validation):
+        if not (run.in_place and run.same_validation):
             self.best_loss, self.best_step = math.inf, 0
         trainer.save_after = time.monotonic() + self.seconds
-        if trainer.is_global_zero and in_place:  # finish what a kill or a damaged file interrupted
+        if trainer.is_global_zero and run.in_place:  # finish what a kill or a damaged file interrupted
             folder = run.path / "checkpoints"
             for partial in folder.glob(".*.partial"):
                 partial.unlink()

@@ -50,6 +50,11 @@ class RunFolder:
         self._unique = unique or path is None
         self._lock: IO[str] | None = None
 
+    @property
+    def in_place(self) -> bool:
+        """Whether this is a resume in the folder that the checkpoint came from."""
+        return self.earlier_folder is not None and self.earlier_folder.resolve() == self.path.resolve()
+
     def settle(self, trainer: "RunTrainer") -> None:
         """Rank 0 makes the folder and tells the others, whose clocks may have named another."""
         if self.resumed:

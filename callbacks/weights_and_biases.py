@@ -42,13 +42,16 @@ class WeightsAndBiases(RunCallback):
         self.mode, self.timeout = mode, timeout
         self.id: str | None = None
         self.run: Any = None
+        self._earlier_name: str | None = None
 
     def on_fit_start(self, trainer: Any, pl_module: LightningModule) -> None:
         if not trainer.is_global_zero:
             return
         import wandb
 
-        if self.id is None or trainer.folder.branch:
+        # A sweep can resume one checkpoint into many folders. Each of its jobs has a name of its own.
+        renamed = not trainer.folder.in_place and self._options.get("name") not in (None, self._earlier_name)
+        if self.id is None or trainer.folder.branch or renamed:
             self.id = secrets.token_hex(4)
         try:
             note = self._start(wandb, trainer)
@@ -107,7 +110,7 @@ class WeightsAndBiases(RunCallback):
             self.run.finish(exit_code=exit_code)
 
     def state_dict(self) -> dict[str, Any]:
-        return {"id": self.id}
+        return {"id": self.id, "name": self._options.get("name")}
 
     def load_state_dict(self, state_dict: dict[str, Any]) -> None:
-        self.id = state_dict["id"]
+        self.id, self._earlier_name = state_dict["id"], state_dict["name"]

@@ -78,6 +78,10 @@ class Process(subprocess.Popen):
             os.killpg(self.pid, number)
 
     def group_is_alive(self):
+        try:
+            os.killpg(self.pid, 0)
+        except (ProcessLookupError, PermissionError):  # the second is macOS's answer for a group of zombies
+            return False
         table = subprocess.run(["ps", "-A", "-o", "pgid=,stat="], capture_output=True, text=True, check=True).stdout
         return any(int(group) == self.pid and "Z" not in state for group, state in map(str.split, table.splitlines()))
 

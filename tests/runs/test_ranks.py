@@ -114,7 +114,8 @@ def test_a_launcher_that_started_other_ranks_than_the_config_names_is_refused(ru
 @pytest.mark.slow
 @pytest.mark.skipif(not shutil.which("c++"), reason="Inductor needs a C++ compiler on the CPU")
 def test_compiled_blocks_on_two_ranks_match_plain_ones_on_one(runner):
-    runner.start("compiled", "trainer.devices=2", "model.compile=true", "data.batch_size=2").finish()
+    settings = "trainer.devices=2", "model.compile=true", "data.batch_size=2", meddle("Strict", after=10)
+    runner.start("compiled", *settings).finish()
     compiled, plain = runner.folder / "compiled", runner.train("plain")
     assert_same_losses(compiled, plain)
     assert weights(compiled).keys() == weights(plain).keys() and summary(compiled)["status"] == "finished"

@@ -89,6 +89,10 @@ def test_wandb_gets_one_run_with_every_row_and_the_exit_code_of_each_process(run
     assert sent == rows(run)[10:]  # steps 11 to 13 are repeated, and not dropped
     assert column(run, "step") == list(range(1, 25))
 
+    longer = "logger=wandb", f"resume={run}", "trainer.max_steps=25"
+    assert wandb_sessions(runner.train("moved", *longer))[0].id == resumed.id
+    assert wandb_sessions(runner.train("job", *longer, "logger.name=lr"))[0].id != resumed.id
+
 
 @pytest.mark.skipif(sys.platform != "linux", reason="finds W&B's helper with ps --ppid")
 def test_a_run_is_saved_when_a_scheduler_s_signal_ends_wandb_too(runner):

@@ -55,9 +55,10 @@ def test_a_job_whose_sweep_is_killed_saves_and_ends(runner):
     assert "To resume from step 3" in process.finish(-signal.SIGKILL)
 
 
-def test_optuna_gets_the_validation_loss_and_goes_on_after_a_failed_trial(runner):
+def test_optuna_gets_the_validation_loss_and_outlives_a_failed_trial(runner):
     pytest.importorskip("hydra_plugins.hydra_optuna_sweeper")
-    output = sweep(runner, "+search=optuna", "hydra/sweeper/sampler=grid", "optim.lr=choice(-1.0,0.01)").finish(1)
+    trials = "hydra.sweeper.n_trials=2", "hydra.sweeper.sampler.seed=0"  # this seed draws each choice once
+    output = sweep(runner, "+search=optuna", *trials, "optim.lr=choice(-1.0,0.01)").finish(1)
     assert "Failed jobs" in output and "Traceback" not in output
     (finished,) = (runner.folder / "sweep").glob("*/summary.json")
     best = OmegaConf.load(runner.folder / "sweep/optimization_results.yaml")

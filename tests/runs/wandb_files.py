@@ -4,14 +4,14 @@ import json
 import struct
 from types import SimpleNamespace
 
-from wandb.proto.wandb_internal_pb2 import Record
-
 BLOCK = 32768
 WHOLE, LAST = 1, 4
 
 
 def records(path):
     """A 7-byte header, then LevelDB log frames (checksum, length, kind, payload) that never cross a block."""
+    from wandb.proto.wandb_internal_pb2 import Record  # here, so that the GPU tests are collected without wandb
+
     content, at, pieces = path.read_bytes(), 7, b""
     while at + 7 <= len(content):
         if BLOCK - at % BLOCK < 7:
