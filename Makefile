@@ -2,7 +2,7 @@ PYTHON ?= python3
 BIN := .venv/bin
 READY := .venv/.ready
 
-.PHONY: help setup train test test-kills test-gpu lint
+.PHONY: help setup train test test-kills test-gpu bench lint
 .DEFAULT_GOAL := help
 
 help: ## List the targets
@@ -27,6 +27,9 @@ test-kills: setup ## Kill a run 20 times, and check that it ends bit-identical
 test-gpu: setup ## Run the kernel and GPU tests on a CUDA GPU
 	$(BIN)/python -c 'import sys, torch; torch.cuda.is_available() or sys.exit("make test-gpu needs a CUDA GPU")'
 	$(BIN)/python -m pytest -n 4 -m '(gpu or kernel) and not slow' $(ARGS)
+
+bench: setup ## Time whole steps and single ops on a GPU; needs CORPUS=folder
+	$(BIN)/python -m benchmarks.steps $(CORPUS) --ops $(ARGS)
 
 lint: setup ## Run ruff on all code and mypy on the source
 	$(BIN)/ruff check .

@@ -12,7 +12,7 @@ from model.attention.mask import Mask, last_queries
 from model.attention.score_mods import ScoreMod, Scoring
 from model.attention.tanh import approx_tanh
 from model.attention.tiles import flex_tiles
-from model.config import DecoderConfig
+from model.config import DecoderConfig, SettingError
 
 
 def block_mask(mask: Mask, queries: int, keys: int, device: torch.device, rows: int, size: int = 128) -> flex.BlockMask:
@@ -88,13 +88,20 @@ class Flex(Backend):
         super().__init__(config, device, dtype)
         if config.attention.approx_tanh:
             self.tanh = approx_tanh
-        self.block_size, self.kernel_options = flex_tiles(device, dtype, config.head_dim)
-        if config.attention.kernel_options is not None:
-            self.block_size, self.kernel_options = 128, dict(config.attention.kernel_options)
+        given = config.attention.kernel_options
+        self.kernel_options = flex_tiles(device, dtype, config.head_dim) if given is None else dict(given)
+        sizes = {self.kernel_options.get(f"SPARSE_{side}_BLOCK_SIZE", 128) for side in ("Q", "KV")}
+        if len(sizes) > 1:
+            raise SettingError("In model.attention.kernel_options, the two SPARSE_*_BLOCK_SIZE must be equal.")
 
     def plan(self, mask: Mask, tokens: Tensor) -> flex.BlockMask:
         rows, length = tokens.shape
-        return block_mask(mask, length, length, tokens.device, rows, self.block_size)
+        size = self.kernel_options.get("SPARSE_Q_BLOCK_SIZE", 128)
+        blocks = block_mask(mask, length, length, tokens.device, rows, size)
+        # Inductor refuses a block smaller than its own default tiles, whatever tiles are asked for. The kernels read
+        # the true size from the options.
+        blocks.BLOCK_SIZE = (128, 128)
+        return blocks
 
     def attend(self, qkv: Tensor, plan: flex.BlockMask, custom: ScoreMod | None, dropout: float) -> Tensor:
         out, _ = flex_attention(*self.split(qkv), self.scoring(custom), plan, kernel_options=self.kernel_options)

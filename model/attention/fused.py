@@ -36,7 +36,16 @@ def _channels(x: Tensor) -> int:
 def _tiled(x: Tensor, tokens: int) -> TensorDescriptor:
     if not TRIAL["TMA"]:
         return x
-    return TensorDescriptor.from_tensor(x.transpose(1, 2), [1, 1, tokens, _channels(x)])
+    rows, length, heads, head_dim = x.shape
+    # Heads before tokens: a tile whose leading sizes are 1 can stay in shared memory instead of registers.
+    shape, strides = [rows, heads, length, head_dim], [length * heads * head_dim, head_dim, heads * head_dim, 1]
+    return TensorDescriptor(x, shape, strides, [1, 1, tokens, _channels(x)])
+
+
+def _per_query(x: Tensor, length: int, tokens: int) -> TensorDescriptor:
+    if not TRIAL["TMA"]:
+        return x
+    return TensorDescriptor(x, [len(x), length], [x.shape[1], 1], [1, tokens])
 
 
 def _grid(a, b):
@@ -98,7 +107,7 @@ def launch_grad_kv(
     constants = _constants(qkv, shape, tile)
     grad_kv_kernel[_grid(rows * constants["KEY_HEADS"], triton.cdiv(length, tile.keys))](
         *(_tiled(qkv, tile.queries), _tiled(qkv, tile.keys), _tiled(grad_out, tile.queries), _tiled(grad, tile.keys)),
-        *(lse, delta, last, length),
+        *(_per_query(lse, length, tile.queries), _per_query(delta, length, tile.queries), last, length),
         **constants,
     )
 
@@ -130,7 +139,8 @@ def _backward(
 @fused_attention.register_fake
 def _outputs(qkv: Tensor, first: Tensor, last: Tensor, heads: int, *settings: object) -> tuple[Tensor, Tensor]:
     rows, length, _, head_dim = qkv.shape
-    return qkv.new_empty(rows, length, heads, head_dim), qkv.new_empty(rows, heads, length, dtype=torch.float32)
+    lse = qkv.new_empty(rows * heads, (length + 3) // 4 * 4, dtype=torch.float32)  # descriptors step by 16 bytes
+    return qkv.new_empty(rows, length, heads, head_dim), lse
 
 
 def _save(ctx: Any, inputs: tuple[Any, ...], output: tuple[Tensor, Tensor]) -> None:

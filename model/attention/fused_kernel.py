@@ -171,7 +171,11 @@ def forward_kernel(
     blind = mass == 0
     mass = tl.where(blind, 1.0, mass)
     _store(out, row, start, head, total * (1 / mass)[:, None], length, HEADS, HEAD_DIM, TMA)
-    tl.store(lse_ptr + (row * HEADS + head) * length + i, tl.where(blind, 0.0, peak + tl.log2(mass)), i < length)
+    tl.store(
+        lse_ptr + (row * HEADS + head) * (tl.cdiv(length, 4) * 4) + i,
+        tl.where(blind, 0.0, peak + tl.log2(mass)),
+        i < length,
+    )
 
 
 @triton.jit
@@ -196,7 +200,7 @@ def grad_q_kernel(
     upstream = _load(grad_out, row, start, head, length, HEADS, HEAD_DIM, QUERIES, CHANNELS, TMA)
     result = _load(out, row, start, head, length, HEADS, HEAD_DIM, QUERIES, CHANNELS, TMA)
     delta = tl.sum(result.to(tl.float32) * upstream.to(tl.float32), 1)
-    per_query = (row * HEADS + head) * length + i
+    per_query = (row * HEADS + head) * (tl.cdiv(length, 4) * 4) + i
     tl.store(delta_ptr + per_query, delta, i < length)
     lse = tl.load(lse_ptr + per_query, i < length, 0.0)
 
@@ -242,21 +246,30 @@ def grad_kv_kernel(
     grad_k, grad_v = tl.zeros([KEYS, CHANNELS], tl.float32), tl.zeros([KEYS, CHANNELS], tl.float32)
     for member in range(GROUP):
         head = key_head * GROUP + member
-        slope, per_head = _slope(head, HEADS), (row * HEADS + head) * length
+        slope, per_head = _slope(head, HEADS), row * HEADS + head
         end = tl.minimum(latest + 1, stop + _reach(slope, length, CAP, ALIBI, CAP_FIRST))
         for at in range(start // QUERIES * QUERIES, end, QUERIES):
             q = _load(queries, row, at, head, length, TOTAL, HEAD_DIM, QUERIES, CHANNELS, TMA)
             upstream = _load(grad_out, row, at, head, length, HEADS, HEAD_DIM, QUERIES, CHANNELS, TMA)
-            lse = tl.load(lse_ptr + per_head + at + offsets, at + offsets < length, 0.0)
-            delta = tl.load(delta_ptr + per_head + at + offsets, at + offsets < length, 0.0)
-            dots, grad_weights = _dot(k, q.T), _dot(v, upstream.T)
+            if TMA:
+                lse, delta = (
+                    lse_ptr.load([per_head, at]).reshape(QUERIES),
+                    delta_ptr.load([per_head, at]).reshape(QUERIES),
+                )
+            else:
+                lse = tl.load(lse_ptr + per_head * (tl.cdiv(length, 4) * 4) + at + offsets, at + offsets < length, 0.0)
+                delta = tl.load(
+                    delta_ptr + per_head * (tl.cdiv(length, 4) * 4) + at + offsets, at + offsets < length, 0.0
+                )
             scores, derivative = _scores(
-                dots, at - j, offsets.to(tl.float32), -slope, SCALE, CAP, ALIBI, CAP_FIRST, APPROX
+                _dot(k, q.T), at - j, offsets.to(tl.float32), -slope, SCALE, CAP, ALIBI, CAP_FIRST, APPROX
             )
             weights = tl.exp2(scores - lse[None, :])
             if ALWAYS or ((at < stop) | (at + QUERIES - 1 > earliest)):
                 weights = tl.where(_within(offsets.to(tl.float32), j - at, last - at), weights, 0.0)
-            grad_v = _dot(weights, upstream, grad_v)
-            grad_k = _dot(weights * derivative * (grad_weights - delta[None, :]), q, grad_k)
+            rounded, weights = weights.to(upstream.dtype), weights * derivative
+            grad_weights = _dot(v, upstream.T)  # made this late, it finds registers free
+            grad_v = _dot(rounded, upstream, grad_v)
+            grad_k = _dot(weights * (grad_weights - delta[None, :]), q, grad_k)
     _store(grad_qkv, row, start, HEADS + key_head, grad_k * SCALE, length, TOTAL, HEAD_DIM, TMA)
     _store(grad_qkv, row, start, HEADS + KEY_HEADS + key_head, grad_v, length, TOTAL, HEAD_DIM, TMA)

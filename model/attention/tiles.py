@@ -34,21 +34,22 @@ def triton_tiles(device: torch.device, dtype: torch.dtype, head_dim: int) -> Til
     return SAFE
 
 
-def flex_options(forward: Tile, backward: Tile) -> dict[str, int]:
+def flex_options(block: int, forward: Tile, backward: Tile) -> dict[str, int]:
     """Flex's `kernel_options`. Its one backward kernel takes `backward` for dk and dv, and the transpose for dq."""
-    options = {"fwd_BLOCK_M": forward.queries, "fwd_BLOCK_N": forward.keys}
+    options = {"SPARSE_Q_BLOCK_SIZE": block, "SPARSE_KV_BLOCK_SIZE": block}
+    options |= {"fwd_BLOCK_M": forward.queries, "fwd_BLOCK_N": forward.keys}
     options |= {"fwd_num_warps": forward.warps, "fwd_num_stages": forward.stages}
     options |= {"bwd_BLOCK_M1": backward.queries, "bwd_BLOCK_N1": backward.keys}
     options |= {"bwd_BLOCK_M2": backward.keys, "bwd_BLOCK_N2": backward.queries}
     return options | {"bwd_num_warps": backward.warps, "bwd_num_stages": backward.stages}
 
 
-def flex_tiles(device: torch.device, dtype: torch.dtype, head_dim: int) -> tuple[int, dict[str, int]]:
-    """The block size of Flex's mask, and its `kernel_options`. Empty options leave the tiles to PyTorch."""
+def flex_tiles(device: torch.device, dtype: torch.dtype, head_dim: int) -> dict[str, int]:
+    """Flex's `kernel_options` for this card. Empty options leave the tiles to PyTorch."""
     if device.type != "cuda":
-        return 128, {}
+        return {}
     if is_hopper(device) and dtype != torch.float32 and head_dim <= 128:
-        return 64, flex_options(Tile(64, 64, 4, 3), Tile(64, 64, 4, 3 if head_dim <= 64 else 2))
+        return flex_options(64, Tile(64, 64, 4, 3), Tile(64, 64, 4, 3 if head_dim <= 64 else 2))
     if shared_memory_kib(device) < 160 and head_dim > 64:
-        return 128, flex_options(Tile(32, 32, 4, 1), Tile(16, 32, 4, 1))
-    return 128, {}
+        return flex_options(128, Tile(32, 32, 4, 1), Tile(16, 32, 4, 1))
+    return {}

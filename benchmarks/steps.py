@@ -1,0 +1,159 @@
+"""Whole training steps through `train.py`, on real packed text, beside the plain-PyTorch baseline.
+
+    python -m benchmarks.steps CORPUS [--cases ...] [--ops] [--warm N] [--chart FILE]
+
+The runs take the GPU one after another. Each figure is the mean over the steps after the first 10.
+"""
+
+import json
+import subprocess
+import sys
+import tempfile
+from concurrent.futures import ThreadPoolExecutor
+from dataclasses import dataclass
+from pathlib import Path
+
+import torch
+
+from benchmarks.common import corpus_parser, corpus_settings
+from capstan.config import RECIPE, text_override
+
+TRITON = "model.attention.backend=triton"
+
+
+@dataclass
+class Case:
+    overrides: str | None  # None: the baseline
+    rows: int = 16
+    length: int = 2048
+    steps: int = 60
+
+
+HEADLINE = {
+    "baseline": Case(None),
+    "flex": Case(""),
+    "triton": Case(TRITON),
+    "triton-fp8": Case(f"{TRITON} model.fp8=true"),
+    "baseline-8192": Case(None, 4, 8192),
+    "triton-8192": Case(TRITON, 4, 8192),
+    "triton-65536": Case(TRITON, 1, 65536, 30),
+    "medium": Case(f"experiment=medium {TRITON}", steps=30),
+    "large": Case(f"experiment=large {TRITON}", 8, steps=30),
+}
+SWITCHES = {
+    "exact-tanh": Case("model.attention.approx_tanh=false"),
+    "fla": Case("model.norm.backend=fla"),
+    "torch-mlp": Case(f"{TRITON} model.mlp.backend=torch"),
+    "no-callbacks": Case(f"{TRITON} callbacks=none"),
+    "uncompiled": Case(f"{TRITON} model.compile=false model.norm.backend=torch", steps=30),
+    "uncompiled-fla": Case(f"{TRITON} model.compile=false model.norm.backend=fla", steps=30),
+    "4-rows": Case(TRITON, 4),
+    "4-rows-graph": Case(f"{TRITON} model.cuda_graph=true", 4),
+    "fp16": Case("experiment=fp16", 2, steps=30),
+    "learned-alibi": Case("experiment=learned_alibi", 4, steps=20),
+}
+BACKENDS = {
+    f"no-cap-{name}": Case(f"experiment=sdpa model.attention.{setting}", 8, steps=30)
+    for name, setting in {
+        **{name: f"backend={name}" for name in ("triton", "flex", "inductor", "reference")},
+        **{name: f"sdpa_backends=[{name}]" for name in ("cudnn", "flash", "efficient", "math")},
+    }.items()
+}
+CASES = HEADLINE | SWITCHES | BACKENDS
+
+
+def command(case, corpus, folder, steps):
+    if case.overrides is None:
+        sizes = [f"--rows={case.rows}", f"--length={case.length}", f"--steps={steps}"]
+        return [sys.executable, "-m", "benchmarks.baseline", str(corpus.resolve()), *sizes]
+    overrides = [text_override(f"data.{key}", path) for key, path in corpus_settings(corpus).items()]
+    overrides += [f"data.global_batch_size={case.rows}", f"data.batch_size={case.rows}", f"data.seq_len={case.length}"]
+    overrides += [f"trainer.max_steps={steps}", "trainer.limit_val_batches=0", text_override("run_dir", folder)]
+    if "callbacks=none" not in case.overrides:  # these two work after the last step, off the clock
+        overrides += ["callbacks.checkpoints=null", "callbacks.samples=null"]
+    experiment = [] if "experiment=" in case.overrides else ["experiment=small"]
+    return [sys.executable, "train.py", *experiment, "logger=none", *overrides, *case.overrides.split()]
+
+
+def run(name, corpus, steps=None):
+    """The run's summary, or None after printing why it failed."""
+    case = CASES[name]
+    with tempfile.TemporaryDirectory() as folder:
+        done = subprocess.run(
+            command(case, corpus, folder, steps or case.steps), cwd=RECIPE, capture_output=True, text=True
+        )
+        if done.returncode:
+            print(f"{name} failed:\n{done.stderr[-1500:]}", file=sys.stderr)
+            return None
+        return json.loads(done.stdout if case.overrides is None else Path(folder, "summary.json").read_text())
+
+
+def print_row(name, results):
+    case, result = CASES[name], results[name]
+    speed, memory = result["perf/mean_tokens_per_s"], result["perf/peak_memory_mib"]
+    row = f"| {name} | {case.rows} x {case.length} | {speed:,.0f} | {memory / 1024:.1f} |"
+    row += f" {result['perf/mfu']:.1%} |" if "perf/mfu" in result else " |"
+    base = results.get({(16, 2048): "baseline", (4, 8192): "baseline-8192"}.get((case.rows, case.length)))
+    if base and "experiment=" not in (case.overrides or ""):
+        row += f" {speed / base['perf/mean_tokens_per_s']:.3f} | {memory / base['perf/peak_memory_mib']:.2f} |"
+    print(row, flush=True)
+
+
+def print_ops(corpus):
+    output = subprocess.check_output(
+        [sys.executable, "-m", "benchmarks.ops", str(corpus.resolve())], cwd=RECIPE, text=True
+    )
+    print("\n| op | implementation | ms | extra MiB | speed-up over the first |\n| --- | --- | --- | --- | --- |")
+    for op, results in json.loads(output.splitlines()[-1]).items():
+        first = next(iter(results.values()))["ms"]
+        for name, result in results.items():
+            memory = f"{result['extra_mib']:.0f}" if "extra_mib" in result else ""
+            print(f"| {op} | {name} | {result['ms']:.3f} | {memory} | {first / result['ms']:.2f} |")
+
+
+def draw_chart(results, card, path):
+    from matplotlib.figure import Figure
+
+    names = [name for name in HEADLINE if name in results and name.startswith(("baseline", "flex", "triton"))]
+    figure = Figure(figsize=(7, 0.9 + 0.35 * len(names)), layout="constrained")
+    axes = figure.subplots()
+    speeds = [results[name]["perf/mean_tokens_per_s"] / 1000 for name in names]
+    colors = ["0.6" if CASES[name].overrides is None else "C0" for name in names]
+    axes.bar_label(axes.barh(names, speeds, color=colors), fmt="%.0f", padding=3)
+    axes.set(xlabel="thousand tokens per second", title=f"124M parameters on one {card}")
+    axes.invert_yaxis()
+    axes.spines[["top", "right"]].set_visible(False)
+    figure.savefig(path, dpi=120)
+
+
+def main():
+    parser = corpus_parser(__doc__)
+    parser.add_argument(
+        "--cases", nargs="*", choices=CASES, default=list(HEADLINE), metavar="CASE", help=" ".join(CASES)
+    )
+    parser.add_argument("--ops", action="store_true", help="also time single ops")
+    parser.add_argument("--warm", type=int, metavar="N", help="first fill the compile cache, N runs at a time")
+    parser.add_argument("--chart", type=Path)
+    options = parser.parse_args()
+    if not torch.cuda.is_available():
+        parser.error("needs a CUDA GPU")
+    if options.warm:
+        with ThreadPoolExecutor(options.warm) as pool:
+            list(pool.map(lambda name: run(name, options.corpus, steps=1), options.cases))
+
+    card, results = torch.cuda.get_device_name(), {}
+    print(f"{card}, torch {torch.__version__}\n")
+    print("| case | batch | tokens/s | peak GiB | MFU | speed / baseline | memory / baseline |\n" + "| --- " * 7 + "|")
+    for name in options.cases:
+        if result := run(name, options.corpus):
+            results[name] = result
+            print_row(name, results)
+    if options.ops:
+        print_ops(options.corpus)
+    if options.chart:
+        draw_chart(results, card, options.chart)
+    sys.exit(len(results) < len(options.cases))
+
+
+if __name__ == "__main__":
+    main()
