@@ -3,10 +3,11 @@
     python benchmarks/generate.py experiment=small     # freshly initialised, on GPT-2's vocabulary
     python benchmarks/generate.py checkpoint=RUN
 
-End-of-text does not stop it, so every timing is of the same number of tokens.
+End-of-text does not stop it. On a GPU a timing ends after 7 seconds, and `new_tokens` says how far it came.
 """
 
 import json
+import math
 import sys
 import time
 from pathlib import Path
@@ -20,7 +21,7 @@ from capstan.keys import DEVICE, Key, parse
 from capstan.refusal import refusals
 from capstan.trained import choose_device, load
 from model import Decoder, DecoderConfig
-from model.generation import Sampling, generate, plain_decoder
+from model.generation import Sampling, generate, plain_decoder, stream_tokens
 
 KEYS = {
     "checkpoint": Key("a run folder or a .ckpt file", kind="name"),
@@ -42,12 +43,17 @@ def fresh_decoder(experiment: str, device: torch.device) -> Decoder:
     return plain_decoder(config, weights)
 
 
-def timed(decoder: Decoder, rows: int, count: int, cached: bool) -> tuple[list[list[int]], float]:
+def timed(decoder: Decoder, rows: int, count: int, cached: bool, gpu_seconds: float) -> tuple[list[int], float]:
+    """The tokens made, and how many a second."""
     prompts = [[row, *range(1, 8)] for row in range(rows)]
-    generate(decoder, prompts, NEVER, Sampling(4), rows, cached)
-    began = time.perf_counter()  # each step reads its token back, so a GPU needs no further synchronisation
-    tokens = generate(decoder, prompts, NEVER, Sampling(count), rows, cached)
-    return tokens, rows * count / (time.perf_counter() - began)
+    generate(decoder, prompts, NEVER, Sampling(2), rows, cached)
+    limit = gpu_seconds if decoder.head_weight.is_cuda else math.inf
+    tokens, began = [], time.perf_counter()
+    for row, token in stream_tokens(decoder, prompts, NEVER, Sampling(count), rows, cached):
+        tokens.append(token)  # it was read back, so a GPU needs no further synchronisation
+        if row == rows - 1 and time.perf_counter() - began > limit:
+            break
+    return tokens, len(tokens) / (time.perf_counter() - began)
 
 
 def main() -> None:
@@ -57,17 +63,17 @@ def main() -> None:
         decoder = load(options["checkpoint"], options["device"]).decoder
     else:
         decoder = fresh_decoder(options["experiment"], device)
-    with_cache, cached = timed(decoder, 1, count, cached=True)
-    without_cache, uncached = timed(decoder, 1, count, cached=False)
-    _, batched = timed(decoder, rows, count // 4, cached=True)
+    with_cache, cached = timed(decoder, 1, count, cached=True, gpu_seconds=7)
+    without_cache, uncached = timed(decoder, 1, count, cached=False, gpu_seconds=7)
+    _, batched = timed(decoder, rows, count // 4, cached=True, gpu_seconds=1.5)
     result = {
         "device": torch.cuda.get_device_name() if device.type == "cuda" else f"CPU, {torch.get_num_threads()} threads",
         "parameters": sum(weight.numel() for weight in decoder.parameters()),
-        "new_tokens": count,
+        "new_tokens": {"cached": len(with_cache), "uncached": len(without_cache)},
         "cached_tokens_per_s": round(cached, 1),
         "uncached_tokens_per_s": round(uncached, 1),
         "speed_up": round(cached / uncached, 2),
-        "same_tokens": with_cache == without_cache,
+        "same_tokens": all(a == b for a, b in zip(with_cache, without_cache, strict=False)),
         f"batch_of_{rows}_tokens_per_s": round(batched, 1),
     }
     print(json.dumps(result, indent=2))

@@ -1,5 +1,6 @@
 """`capstan COMMAND key=value ...`, or `python -m capstan`."""
 
+import io
 import os
 import signal
 import sys
@@ -29,6 +30,8 @@ def main(arguments: list[str] | None = None) -> None:
     command, *rest = (sys.argv[1:] if arguments is None else arguments) or ["--help"]
     if command == "train":  # Lightning starts further ranks from sys.argv, which must therefore name the script
         os.execv(sys.executable, [sys.executable, str(RECIPE / "train.py"), *rest])
+    if isinstance(sys.stdout, io.TextIOWrapper):
+        sys.stdout.reconfigure(errors="backslashreplace")  # the locale may lack a character of the result
     try:
         with refusals():
             if command in ("-h", "--help"):

@@ -74,9 +74,11 @@ def main(arguments: list[str]) -> None:
     if tasks:
         model = HarnessModel(trained, scorer, lengths[0])
         result["tasks"] = run_tasks(model, loaded, options["num_fewshot"], options["limit"])
-    print(json.dumps(_finite(result | {"step": trained.step, "paths": scorer.paths}), indent=2))
-    if options["plot"]:
-        _plot(result["lengths"], trained.seq_len, Path(options["plot"]).expanduser())
+    try:
+        if options["plot"]:
+            _plot(result["lengths"], trained.seq_len, Path(options["plot"]).expanduser())
+    finally:  # a plot that cannot be written must not cost the figures
+        print(json.dumps(_finite(result | {"step": trained.step, "paths": scorer.paths}), indent=2))
 
 
 def _listed(value: Any) -> list[Any]:

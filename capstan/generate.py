@@ -93,8 +93,7 @@ def _print_all(
 def _write(text: str) -> None:
     if sys.stdout.isatty():  # a model can emit escape sequences
         text = _CONTROL.sub("\ufffd", text)
-    encoding = sys.stdout.encoding or "utf-8"
-    print(text.encode(encoding, "replace").decode(encoding), end="", flush=True)
+    print(text, end="", flush=True)
 
 
 def _prompts(options: dict[str, Any]) -> list[str]:

@@ -129,6 +129,7 @@ def load_tasks(names: list[str]) -> TaskDict:
     files = [Path(spec) for spec in specs if Path(spec).is_file()]
     if missing := [spec for spec in specs if spec.endswith((".yaml", ".yml")) and Path(spec) not in files]:
         raise Refusal(f"The task file {missing[0]} does not exist.")
+    say("Loading the tasks")
     # Indexing the harness's thousands of tasks takes seconds. A lone task file needs no index; a group names others.
     groups = [file.parent for file in files if re.search(rb"(?m)^group:", file.read_bytes())]
     manager = TaskManager(include_path=[*groups], include_defaults=bool(groups) or len(files) < len(specs))

@@ -78,3 +78,7 @@ def test_help_and_the_manual_list_every_key(name, capstan, capsys):
 def test_the_commands_are_listed(capstan, refused):
     for name in COMMANDS:
         assert name in capstan().out and name in refused("evaluate")
+
+
+def test_a_checkpoint_of_format_version_1_still_works(command, capstan):
+    assert capstan(*command, f"checkpoint={Path(__file__).parents[1] / 'runs' / 'format_v1'}").out.strip()

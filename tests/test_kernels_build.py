@@ -1,0 +1,19 @@
+"""Every Triton kernel compiles for real cards, and fits their shared memory. No GPU is needed for that."""
+
+import json
+import os
+import subprocess
+import sys
+from pathlib import Path
+
+import pytest
+
+
+@pytest.mark.parametrize(("capability", "shared_kib"), [(90, 227), (86, 99)])
+def test_kernels_build(capability, shared_kib):
+    pytest.importorskip("triton")
+    environment = {key: value for key, value in os.environ.items() if key != "TRITON_INTERPRET"}
+    command = [sys.executable, "-m", "tests.build_for_gpu", str(capability)]
+    kernels = json.loads(subprocess.check_output(command, env=environment, cwd=Path(__file__).parents[1]))
+    assert max(kernel["shared"] for kernel in kernels) <= shared_kib * 1024
+    assert [kernel["approx"] for kernel in kernels] == [True] * 3 + [False] * (len(kernels) - 3)
