@@ -3,7 +3,7 @@
 Compiled layers, FlexAttention with the approximate tanh and PyTorch's tiles, a compiled loss over whole logits, fused
 AdamW, batches already on the GPU, and no trainer. Prints one line of JSON.
 
-    python -m benchmarks.baseline CORPUS [--rows 8 --steps 1104 --validate-every 138]
+    python -m benchmarks.baseline CORPUS [--rows 8 --steps 1104 --validate-every 100]
 """
 
 import json
@@ -113,7 +113,7 @@ def main():
         optimizer.zero_grad()
         end.record()
         spans.append((start, end))
-        if options.validate_every and (done + 1) % options.validate_every == 0:
+        if options.validate_every and ((done + 1) % options.validate_every == 0 or done + 1 == steps):
             curve[done + 1] = bits_per_byte(model, text)
     torch.cuda.synchronize()
 
@@ -122,6 +122,7 @@ def main():
     result = {
         "perf/mean_tokens_per_s": options.rows * options.length / seconds,
         "perf/peak_memory_mib": torch.cuda.max_memory_allocated() / 2**20,
+        "perf/warmup_seconds": sum(start.elapsed_time(end) for start, end in spans) / 1000 - steps * seconds,
         "curve": [(step * seconds, value) for step, value in curve.items()],
     }
     print(json.dumps(result))

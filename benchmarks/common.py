@@ -55,4 +55,4 @@ def wall_ms(work: Callable[[], object], repeats: int = 10) -> float:
         work()
         mark.record()
     torch.cuda.synchronize()
-    return statistics.median(start.elapsed_time(end) for start, end in zip(marks[1:], marks[2:], strict=False))
+    return statistics.median(start.elapsed_time(end) for start, end in itertools.pairwise(marks[1:]))

@@ -8,27 +8,15 @@ The runs take the GPU one after another. Each figure is the mean over the steps 
 import json
 import subprocess
 import sys
-import tempfile
-from concurrent.futures import ThreadPoolExecutor
-from dataclasses import dataclass
 from pathlib import Path
 
 import torch
 
-from benchmarks.common import corpus_parser, corpus_settings
-from capstan.config import RECIPE, text_override
+from benchmarks.common import corpus_parser
+from benchmarks.runs import Case, run_in_turn, warm_up
+from capstan.config import RECIPE
 
 TRITON = "model.attention.backend=triton"
-
-
-@dataclass
-class Case:
-    overrides: str | None  # None: the baseline
-    rows: int = 16
-    length: int = 2048
-    steps: int = 60
-
-
 HEADLINE = {
     "baseline": Case(None),
     "flex": Case(""),
@@ -37,55 +25,27 @@ HEADLINE = {
     "baseline-8192": Case(None, 4, 8192),
     "triton-8192": Case(TRITON, 4, 8192),
     "triton-65536": Case(TRITON, 1, 65536, 30),
-    "medium": Case(f"experiment=medium {TRITON}", steps=30),
-    "large": Case(f"experiment=large {TRITON}", 8, steps=30),
+    "medium": Case(f"experiment=medium {TRITON}", steps=25),
+    "large": Case(f"experiment=large {TRITON}", 8, steps=20),
 }
 SWITCHES = {
     "exact-tanh": Case("model.attention.approx_tanh=false"),
     "fla": Case("model.norm.backend=fla"),
-    "torch-mlp": Case(f"{TRITON} model.mlp.backend=torch"),
     "no-callbacks": Case(f"{TRITON} callbacks=none"),
-    "uncompiled": Case(f"{TRITON} model.compile=false model.norm.backend=torch", steps=30),
-    "uncompiled-fla": Case(f"{TRITON} model.compile=false model.norm.backend=fla", steps=30),
-    "4-rows": Case(TRITON, 4),
-    "4-rows-graph": Case(f"{TRITON} model.cuda_graph=true", 4),
-    "fp16": Case("experiment=fp16", 2, steps=30),
-    "learned-alibi": Case("experiment=learned_alibi", 4, steps=20),
+    "no-graph": Case(f"{TRITON} model.cuda_graph=false"),
+    "fp16": Case("experiment=fp16", 2, steps=20),
+    "learned-alibi": Case("experiment=learned_alibi", 1, steps=12),
 }
 BACKENDS = {
-    f"no-cap-{name}": Case(f"experiment=sdpa model.attention.{setting}", 8, steps=30)
+    f"no-cap-{name}": Case(
+        f"experiment=sdpa model.attention.{setting}", 4 if name in ("math", "reference") else 16, steps=20
+    )
     for name, setting in {
         **{name: f"backend={name}" for name in ("triton", "flex", "inductor", "reference")},
         **{name: f"sdpa_backends=[{name}]" for name in ("cudnn", "flash", "efficient", "math")},
     }.items()
 }
 CASES = HEADLINE | SWITCHES | BACKENDS
-
-
-def command(case, corpus, folder, steps):
-    if case.overrides is None:
-        sizes = [f"--rows={case.rows}", f"--length={case.length}", f"--steps={steps}"]
-        return [sys.executable, "-m", "benchmarks.baseline", str(corpus.resolve()), *sizes]
-    overrides = [text_override(f"data.{key}", path) for key, path in corpus_settings(corpus).items()]
-    overrides += [f"data.global_batch_size={case.rows}", f"data.batch_size={case.rows}", f"data.seq_len={case.length}"]
-    overrides += [f"trainer.max_steps={steps}", "trainer.limit_val_batches=0", text_override("run_dir", folder)]
-    if "callbacks=none" not in case.overrides:  # these two work after the last step, off the clock
-        overrides += ["callbacks.checkpoints=null", "callbacks.samples=null"]
-    experiment = [] if "experiment=" in case.overrides else ["experiment=small"]
-    return [sys.executable, "train.py", *experiment, "logger=none", *overrides, *case.overrides.split()]
-
-
-def run(name, corpus, steps=None):
-    """The run's summary, or None after printing why it failed."""
-    case = CASES[name]
-    with tempfile.TemporaryDirectory() as folder:
-        done = subprocess.run(
-            command(case, corpus, folder, steps or case.steps), cwd=RECIPE, capture_output=True, text=True
-        )
-        if done.returncode:
-            print(f"{name} failed:\n{done.stderr[-1500:]}", file=sys.stderr)
-            return None
-        return json.loads(done.stdout if case.overrides is None else Path(folder, "summary.json").read_text())
 
 
 def print_row(name, results):
@@ -137,17 +97,16 @@ def main():
     options = parser.parse_args()
     if not torch.cuda.is_available():
         parser.error("needs a CUDA GPU")
+    cases = {name: CASES[name] for name in options.cases}
     if options.warm:
-        with ThreadPoolExecutor(options.warm) as pool:
-            list(pool.map(lambda name: run(name, options.corpus, steps=1), options.cases))
+        warm_up(cases, options.corpus, options.warm)
 
     card, results = torch.cuda.get_device_name(), {}
     print(f"{card}, torch {torch.__version__}\n")
     print("| case | batch | tokens/s | peak GiB | MFU | speed / baseline | memory / baseline |\n" + "| --- " * 7 + "|")
-    for name in options.cases:
-        if result := run(name, options.corpus):
-            results[name] = result
-            print_row(name, results)
+    for name, result in run_in_turn(cases, options.corpus):
+        results[name] = result
+        print_row(name, results)
     if options.ops:
         print_ops(options.corpus)
     if options.chart:

@@ -49,6 +49,8 @@ def _out_of_memory(trainer: "RunTrainer") -> str:
         options.append(f"data.batch_size={rows // 2} (more micro-batches)")
     if not trainer.folder.config["model"]["activation_checkpointing"]:
         options.append("model.activation_checkpointing=true (recompute the blocks)")
+    if "step" in trainer.module.paths:
+        options.append("model.cuda_graph=false (its memory serves nothing else)")
     advice = "One row does not fit. Lower data.seq_len, or choose a smaller model."
     if options:
         advice = f"To keep the same global batch of {total} rows, add {' or '.join(options)}."

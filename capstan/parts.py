@@ -150,7 +150,7 @@ def build_trainer(
     devices = hardware.devices if isinstance(hardware.devices, int) else len(hardware.devices)
     if devices * arguments["num_nodes"] > 1 and arguments["strategy"] == "auto":
         arguments["strategy"] = "ddp"
-    if config["model"]["cuda_graph"] and arguments["strategy"] != "auto":
+    if config["model"]["cuda_graph"] is True and arguments["strategy"] != "auto":
         raise Refusal("model.cuda_graph=true works on one GPU, without DDP. Set model.cuda_graph=false.")
     if arguments["val_check_interval"] is None:
         arguments["val_check_interval"] = steps

@@ -6,22 +6,56 @@ import triton.language as tl
 from torch import Tensor
 
 LOG2E = tl.constexpr(1.4426950408889634)
-BLOCK, WARPS = 8192, 16
-FP8_TILE = (128, 128, 8)  # rows, columns, warps
+BLOCK = 4096
+LONGEST_HELD_ROW = 13 * BLOCK  # what the registers of 16 warps take without spilling
+FP8_TILE = (64, 128, 4)  # rows, columns, warps
 
 
 @triton.jit
-def _softmax_gradient_kernel(
-    logits_ptr, targets_ptr, weights_ptr, lse_ptr, picked_ptr, z, VOCAB: tl.constexpr, BLOCK: tl.constexpr
-):
-    """One program per row. It reads the row twice, the second time from the L2 cache."""
+def _row(logits_ptr, targets_ptr, picked_ptr, VOCAB: tl.constexpr):
+    """This program's logits and target. Stores the target's logit, or NaN if it lies outside the vocabulary."""
     row = tl.program_id(0)
     logits_ptr += row.to(tl.int64) * VOCAB
     target = tl.load(targets_ptr + row).to(tl.int32)
-    # A target outside the vocabulary must not pass as a small loss.
-    picked = tl.load(logits_ptr + target, (target >= 0) & (target < VOCAB), float("nan")).to(tl.float32)
-    tl.store(picked_ptr + row, picked)
+    picked = tl.load(logits_ptr + target, (target >= 0) & (target < VOCAB), float("nan"))
+    tl.store(picked_ptr + row, picked.to(tl.float32))
+    return logits_ptr, target
 
+
+@triton.jit
+def _held_kernel(
+    logits_ptr, targets_ptr, weights_ptr, lse_ptr, picked_ptr, z, VOCAB: tl.constexpr, BLOCK: tl.constexpr
+):
+    """Holds its row in registers, so that it reads it once. The rows in flight are too many for the L2 cache."""
+    PARTS: tl.constexpr = (VOCAB + BLOCK - 1) // BLOCK
+    logits_ptr, target = _row(logits_ptr, targets_ptr, picked_ptr, VOCAB)
+    lanes = tl.arange(0, BLOCK)
+    parts, peaks = (), tl.full([BLOCK], -float("inf"), tl.float32)
+    for n in tl.static_range(PARTS):
+        x = tl.load(logits_ptr + n * BLOCK + lanes, lanes < VOCAB - n * BLOCK, -float("inf")).to(tl.float32)
+        parts, peaks = parts + (x,), tl.maximum(peaks, x)  # noqa: RUF005
+    peak, powers, masses = tl.max(peaks), (), tl.zeros([BLOCK], tl.float32)
+    for n in tl.static_range(PARTS):
+        power = tl.exp2(parts[n] * LOG2E - peak * LOG2E)
+        powers, masses = powers + (power,), masses + power  # noqa: RUF005
+    mass = tl.sum(masses)
+    lse = peak + tl.log(mass)
+    tl.store(lse_ptr + tl.program_id(0), lse)
+
+    weight = tl.load(weights_ptr + tl.program_id(0))
+    factor = weight * (1 + 2 * z * lse) / mass
+    for n in tl.static_range(PARTS):
+        gradient = powers[n] * factor
+        gradient = tl.where(lanes == target - n * BLOCK, gradient - weight, gradient)
+        tl.store(logits_ptr + n * BLOCK + lanes, gradient, lanes < VOCAB - n * BLOCK)
+
+
+@triton.jit
+def _streamed_kernel(
+    logits_ptr, targets_ptr, weights_ptr, lse_ptr, picked_ptr, z, VOCAB: tl.constexpr, BLOCK: tl.constexpr
+):
+    """For rows of any length: one read for the lse, and another if there is a gradient to make."""
+    logits_ptr, target = _row(logits_ptr, targets_ptr, picked_ptr, VOCAB)
     peak, mass = -1e30, 0.0
     for at in range(0, VOCAB, BLOCK):
         columns = at + tl.arange(0, BLOCK)
@@ -30,10 +64,10 @@ def _softmax_gradient_kernel(
         mass = mass * tl.exp(peak - higher) + tl.sum(tl.exp2(x * LOG2E - higher * LOG2E))
         peak = higher
     lse = peak + tl.log(mass)
-    tl.store(lse_ptr + row, lse)
+    tl.store(lse_ptr + tl.program_id(0), lse)
 
     if weights_ptr is not None:
-        weight = tl.load(weights_ptr + row)
+        weight = tl.load(weights_ptr + tl.program_id(0))
         factor = weight * (1 + 2 * z * lse)
         for at in range(0, VOCAB, BLOCK):
             columns = at + tl.arange(0, BLOCK)
@@ -47,9 +81,9 @@ def triton_softmax_gradient(
 ) -> None:
     """See `softmax_gradient` in chunked.py."""
     rows, vocab = logits.shape
-    block = min(BLOCK, triton.next_power_of_2(vocab))
-    warps = max(1, WARPS * block // BLOCK)
-    _softmax_gradient_kernel[(rows,)](logits, targets, row_weights, lse, picked, z, vocab, block, num_warps=warps)
+    held = row_weights is not None and vocab <= LONGEST_HELD_ROW
+    kernel, warps = (_held_kernel, 16 if vocab > 4 * BLOCK else 8) if held else (_streamed_kernel, 8)
+    kernel[(rows,)](logits, targets, row_weights, lse, picked, z, vocab, BLOCK, num_warps=warps)
 
 
 @triton.jit

@@ -104,7 +104,7 @@ class DecoderConfig:
     init_std: float = 0.02
     zero_init: bool = False
     compile: bool = False
-    cuda_graph: bool = False
+    cuda_graph: bool | str = "auto"
     activation_checkpointing: bool = False
     fp8: bool = False
     attention: AttentionConfig = field(default_factory=AttentionConfig)
@@ -116,7 +116,9 @@ class DecoderConfig:
         check.positive("vocab_size", "layers", "width", "heads", whole=True)
         check.positive("kv_heads", whole=True, nullable=True)
         check.positive("init_std")
-        check.flags("tie_embeddings", "zero_init", "compile", "cuda_graph", "activation_checkpointing", "fp8")
+        check.flags("tie_embeddings", "zero_init", "compile", "activation_checkpointing", "fp8")
+        if self.cuda_graph != "auto" and not isinstance(self.cuda_graph, bool):
+            raise check.error("cuda_graph", "auto, true or false")
         if self.width % self.heads:
             raise check.error("heads", f"a divisor of model.width={self.width}, such as {_divisors(self.width)}")
         if self.heads % self.key_heads:

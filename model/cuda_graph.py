@@ -1,12 +1,10 @@
-"""Replay a micro-batch's forward and backward pass as one CUDA graph, for batches too small to hide the launches."""
+"""Replay a micro-batch's forward and backward pass as one CUDA graph, so that the speed of the CPU does not count."""
 
 from collections.abc import Callable, Iterable
 from typing import Any
 
 import torch
 from torch import Tensor
-
-WARMUP_PASSES = 2  # compiling and autotuning cannot be recorded
 
 
 class GraphedStep:
@@ -37,10 +35,10 @@ class GraphedStep:
         self.inputs = [torch.as_tensor(value, device=self.weights[0].device).clone() for value in arguments]
         graph, stream = torch.cuda.CUDAGraph(), torch.cuda.Stream()
         stream.wait_stream(torch.cuda.current_stream())
+        torch.cuda.empty_cache()  # cached memory serves only the stream that it was taken on
+        self._set_grads([None] * len(self.weights))
         with torch.cuda.stream(stream):
-            for _ in range(WARMUP_PASSES):
-                self._set_grads([None] * len(self.weights))
-                self.step(*self.inputs)
+            self.step(*self.inputs)  # compiling, autotuning and a stream's first matrix product cannot be recorded
         self._set_grads([None] * len(self.weights))
         # thread_local: the loader's thread may pin memory meanwhile.
         with torch.cuda.graph(graph, stream=stream, capture_error_mode="thread_local"):

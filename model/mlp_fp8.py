@@ -17,7 +17,7 @@ from model.mlp_triton import TILE, launch, triton_mlp
 
 E4M3, E5M2, E4M3_MAX = torch.float8_e4m3fn, torch.float8_e5m2, 448.0
 INPUT_SCALE = 8.0  # the input has RMS 1, so it is at most sqrt(width); this clips at 56
-TRANSPOSING_TILE = (64, 64, 4)
+TRANSPOSING_TILE = (64, 64, 8)
 
 
 @torch.library.custom_op("capstan::situ_glu_fp8", mutates_args=())

@@ -9,6 +9,7 @@ from typing import Any
 import torch
 from lightning.pytorch import LightningModule
 from lightning.pytorch.strategies import ParallelStrategy
+from lightning.pytorch.utilities.model_helpers import is_overridden
 from torch import Tensor
 
 from model import Decoder
@@ -45,16 +46,24 @@ class LanguageModel(LightningModule):
     def configure_model(self) -> None:
         device = self.trainer.strategy.root_device
         self.to(device)
-        self.paths = {
-            **self.decoder.prepare(device, self.compute_dtype).describe(),
-            "loss": self.loss.prepare(device, self.compute_dtype),
-        }
+        paths = self.decoder.prepare(device, self.compute_dtype)
+        self.paths = {**paths.describe(), "loss": self.loss.prepare(device, self.compute_dtype)}
         self._micro_step: Callable[..., Tensor] = self.micro_step
-        if self.decoder.config.cuda_graph:
-            self._micro_step = GraphedStep(self.micro_step, self.decoder.parameters())
+        self._next_micro_step = self._micro_step
+        if paths.cuda_graph and (self.decoder.config.cuda_graph is True or not self._backward_has_hooks()):
+            # Recorded at the second step, when the optimizer's state exists and so counts in the peak memory.
+            self._next_micro_step = GraphedStep(self.micro_step, self.decoder.parameters())
             self.paths["step"] = "cuda graph"
         scale_loss = self.compute_dtype == torch.float16
         self.guard = GradientGuard(self.optim.grad_clip, self.optim.spike_factor, scale_loss, device)
+
+    def _backward_has_hooks(self) -> bool:
+        """Whether DDP or a callback needs Python to run during a backward pass, which a replayed graph leaves out."""
+        return isinstance(self.trainer.strategy, ParallelStrategy) or any(
+            is_overridden(hook, callback)
+            for callback in self.trainer.callbacks  # type: ignore[attr-defined]
+            for hook in ("on_before_backward", "on_after_backward")
+        )
 
     def configure_optimizers(self) -> DecoderOptimizer:
         self.optimizer = DecoderOptimizer(self.decoder, self.optim)
@@ -84,7 +93,7 @@ class LanguageModel(LightningModule):
             with strategy.block_backward_sync() if local else nullcontext():  # type: ignore[attr-defined]
                 inputs, targets, ids = (batch[key][index] for key in ("inputs", "targets", "document_ids"))
                 parts.append(self._micro_step(inputs, targets, ids, divisor))
-        losses = sum(parts[1:], start=parts[0])
+        losses, self._micro_step = sum(parts[1:], start=parts[0]), self._next_micro_step
         if ranks > 1:
             losses = strategy.reduce(losses, reduce_op="sum") / ranks
 

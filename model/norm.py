@@ -27,7 +27,8 @@ class _Normalize(torch.autograd.Function):
     @staticmethod
     def forward(ctx: Any, x: Tensor, eps: float) -> Tensor:
         inverse_rms = _inverse_rms(x, eps)
-        unit = (x * inverse_rms).to(x.dtype)
+        # Without `copy`, fp32 would return the product itself, and torch 2.11 compiles that to a gradient of 0.
+        unit = (x * inverse_rms).to(x.dtype, copy=True)
         ctx.save_for_backward(unit, inverse_rms)
         return unit
 

@@ -20,6 +20,7 @@ class Paths:
     mlp: str = "torch"
     attention_note: str = ""
     compiled: bool = False
+    cuda_graph: bool = False  # as far as the model can tell; the trainer has a say too
 
     def describe(self) -> dict[str, str]:
         plain = "torch (compiled)" if self.compiled else "torch"
@@ -49,14 +50,24 @@ def choose_paths(config: DecoderConfig, device: torch.device, dtype: torch.dtype
     if config.attention.softcap:
         approximate = config.attention.approx_tanh and attention in ("flex", "triton") and is_nvidia(device)
         note = "approximate tanh" if approximate else "exact tanh"
-    if config.cuda_graph and (device.type != "cuda" or attention == "sdpa/flash" or config.activation_checkpointing):
+    if attention == "inductor":
+        note = "rewritten to SDPA" + ", TF32" * (device.type == "cuda" and dtype == torch.float32)
+    norm, mlp = _norm(config, no_triton), _mlp(config, device, dtype, no_triton)
+    return Paths(attention, norm, mlp, note, config.compile, _cuda_graph(config, device, attention))
+
+
+def _cuda_graph(config: DecoderConfig, device: torch.device, attention: str) -> bool:
+    possible = device.type == "cuda" and attention != "sdpa/flash" and not config.activation_checkpointing
+    if config.cuda_graph == "auto":
+        # Wider blocks hide their launches, and a graph's second copy of the gradients grows with them.
+        pays = config.compile and config.width <= 1024 and attention in ("flex", "triton")
+        return possible and pays and is_nvidia(device) and not config.attention.score_mod
+    if config.cuda_graph and not possible:
         raise SettingError(
             "model.cuda_graph=true needs a CUDA GPU, no activation checkpointing, and an attention kernel other than "
             "flash.\nSet model.cuda_graph=false."
         )
-    if attention == "inductor":
-        note = "rewritten to SDPA" + ", TF32" * (device.type == "cuda" and dtype == torch.float32)
-    return Paths(attention, _norm(config, no_triton), _mlp(config, device, dtype, no_triton), note, config.compile)
+    return bool(config.cuda_graph)
 
 
 def _norm(config: DecoderConfig, no_triton: str | None) -> str:

@@ -39,7 +39,8 @@ def main(capability):
         fused.fused_attention(qkv, bounds, bounds, 2, 50.0, True, False, True)[0].sum().backward()
     hidden, logits, per_row = torch.empty(64, 4096, **half), torch.empty(64, 50304, **half), torch.empty(64)
     mlp_triton.situ_glu_backward(hidden, mlp_triton.situ_glu_forward(hidden, 4.0, 25.0), 4.0, 25.0)
-    triton_softmax_gradient(logits, per_row.long(), per_row, 1e-4, per_row, per_row)
+    for weights in (per_row, None):
+        triton_softmax_gradient(logits, per_row.long(), weights, 1e-4, per_row, per_row)
     if capability >= 89:
         mlp_fp8._activation(hidden, 4.0, 25.0)
         mlp_fp8._gradients(hidden, hidden[:, :2048], 4.0, 25.0)

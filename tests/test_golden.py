@@ -1,4 +1,4 @@
-"""Known answers from independent implementations. The file's metadata lists the cases, so another file can replace it."""
+"""Known answers from independent implementations. The file's metadata lists the cases, so another can replace it."""
 
 import json
 from pathlib import Path

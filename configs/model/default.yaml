@@ -7,7 +7,7 @@ tie_embeddings: true # the head is the embedding matrix
 init_std: 0.02 # divided by sqrt(2 * layers) on the two output projections; narrow models want more
 zero_init: false # start those two projections at 0
 compile: true # torch.compile, block by block
-cuda_graph: false # replay each micro-batch as one CUDA graph; for small batches on one GPU
+cuda_graph: auto # replay each micro-batch as one CUDA graph: true, false, or auto (see docs/performance.md)
 activation_checkpointing: false # keep only each block's input, and compute the rest again
 fp8: false # fp8 products in the MLPs and the head
 

@@ -16,7 +16,6 @@ from model.hardware import is_nvidia
 
 # e^60, summed over any row and multiplied by values, stays far inside the range that fp32 and bf16 share.
 LARGEST_CAP_WITHOUT_MAX = 60
-TRIAL = dict(TMA=1, ORDER=0, ALWAYS=False)
 
 
 class Shape(NamedTuple):
@@ -34,8 +33,6 @@ def _channels(x: Tensor) -> int:
 
 
 def _tiled(x: Tensor, tokens: int) -> TensorDescriptor:
-    if not TRIAL["TMA"]:
-        return x
     rows, length, heads, head_dim = x.shape
     # Heads before tokens: a tile whose leading sizes are 1 can stay in shared memory instead of registers.
     shape, strides = [rows, heads, length, head_dim], [length * heads * head_dim, head_dim, heads * head_dim, 1]
@@ -43,20 +40,13 @@ def _tiled(x: Tensor, tokens: int) -> TensorDescriptor:
 
 
 def _per_query(x: Tensor, length: int, tokens: int) -> TensorDescriptor:
-    if not TRIAL["TMA"]:
-        return x
     return TensorDescriptor(x, [len(x), length], [x.shape[1], 1], [1, tokens])
-
-
-def _grid(a, b):
-    return (a, b) if TRIAL["ORDER"] == 0 else (b, a)
 
 
 def _constants(qkv: Tensor, shape: Shape, tile: Tile) -> dict[str, Any]:
     return {
         "HEADS": shape.heads,
         "KEY_HEADS": (qkv.shape[2] - shape.heads) // 2,
-        "HEAD_DIM": qkv.shape[3],
         "CHANNELS": _channels(qkv),
         "SCALE": qkv.shape[3] ** -0.5,
         "CAP": shape.cap,
@@ -67,14 +57,13 @@ def _constants(qkv: Tensor, shape: Shape, tile: Tile) -> dict[str, Any]:
         "KEYS": tile.keys,
         "num_warps": tile.warps,
         "num_stages": tile.stages,
-        **TRIAL,
     }
 
 
 def launch_forward(qkv: Tensor, first: Tensor, out: Tensor, lse: Tensor, shape: Shape, tile: Tile) -> None:
     rows, length = qkv.shape[:2]
     bounded = 0 < shape.cap <= LARGEST_CAP_WITHOUT_MAX and qkv.dtype != torch.float16
-    forward_kernel[_grid(rows * shape.heads, triton.cdiv(length, tile.queries))](
+    forward_kernel[rows * shape.heads, triton.cdiv(length, tile.queries)](
         *(_tiled(qkv, tile.queries), _tiled(qkv, tile.keys), _tiled(out, tile.queries), lse, first, length),
         RUNNING_MAX=not bounded,
         **_constants(qkv, shape, tile),
@@ -82,19 +71,12 @@ def launch_forward(qkv: Tensor, first: Tensor, out: Tensor, lse: Tensor, shape: 
 
 
 def launch_grad_q(
-    qkv: Tensor,
-    first: Tensor,
-    out: Tensor,
-    lse: Tensor,
-    grad_out: Tensor,
-    delta: Tensor,
-    grad: Tensor,
-    shape: Shape,
-    tile: Tile,
-) -> None:
+    qkv: Tensor, first: Tensor, out: Tensor, lse: Tensor, grad_out: Tensor, delta: Tensor, grad: Tensor,
+    shape: Shape, tile: Tile,
+) -> None:  # fmt: skip
     rows, length = qkv.shape[:2]
     by_query = (_tiled(x, tile.queries) for x in (out, grad_out, grad))
-    grad_q_kernel[_grid(rows * shape.heads, triton.cdiv(length, tile.queries))](
+    grad_q_kernel[rows * shape.heads, triton.cdiv(length, tile.queries)](
         *(_tiled(qkv, tile.queries), _tiled(qkv, tile.keys), *by_query, lse, delta, first, length),
         **_constants(qkv, shape, tile),
     )
@@ -105,7 +87,7 @@ def launch_grad_kv(
 ) -> None:
     rows, length = qkv.shape[:2]
     constants = _constants(qkv, shape, tile)
-    grad_kv_kernel[_grid(rows * constants["KEY_HEADS"], triton.cdiv(length, tile.keys))](
+    grad_kv_kernel[rows * constants["KEY_HEADS"], triton.cdiv(length, tile.keys)](
         *(_tiled(qkv, tile.queries), _tiled(qkv, tile.keys), _tiled(grad_out, tile.queries), _tiled(grad, tile.keys)),
         *(_per_query(lse, length, tile.queries), _per_query(delta, length, tile.queries), last, length),
         **constants,

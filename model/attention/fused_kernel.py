@@ -12,38 +12,15 @@ LOG2E = tl.constexpr(1.4426950408889634)
 
 
 @triton.jit
-def _load(
-    source,
-    row,
-    start,
-    head,
-    length,
-    TOTAL: tl.constexpr,
-    HEAD_DIM: tl.constexpr,
-    TOKENS: tl.constexpr,
-    CHANNELS: tl.constexpr,
-    TMA: tl.constexpr,
-):
-    if TMA:
-        return source.load([row, head, start, 0]).reshape(TOKENS, CHANNELS)
-    else:
-        t = start + tl.arange(0, TOKENS)
-        base = source + (row.to(tl.int64) * length * TOTAL + head) * HEAD_DIM
-        return tl.load(
-            base + t[:, None] * (TOTAL * HEAD_DIM) + tl.arange(0, CHANNELS)[None, :], t[:, None] < length, 0.0
-        )
+def _load(source, row, head, start):
+    """[tokens, channels] of one head."""
+    tile = source.load([row, head, start, 0])
+    return tile.reshape(tile.shape[2], tile.shape[3])
 
 
 @triton.jit
-def _store(target, row, start, head, tile, length, TOTAL: tl.constexpr, HEAD_DIM: tl.constexpr, TMA: tl.constexpr):
-    if TMA:
-        target.store([row, head, start, 0], tile.to(target.dtype).reshape(1, 1, tile.shape[0], tile.shape[1]))
-    else:
-        t = start + tl.arange(0, tile.shape[0])
-        base = target + (row.to(tl.int64) * length * TOTAL + head) * HEAD_DIM
-        tl.store(
-            base + t[:, None] * (TOTAL * HEAD_DIM) + tl.arange(0, tile.shape[1])[None, :], tile, t[:, None] < length
-        )
+def _store(target, row, head, start, tile):
+    target.store([row, head, start, 0], tile.to(target.dtype).reshape(1, 1, tile.shape[0], tile.shape[1]))
 
 
 @triton.jit
@@ -71,16 +48,9 @@ def _bias(down, across, slope):
 
 @triton.jit
 def _scores(
-    dots,
-    down,
-    across,
-    slope,
-    SCALE: tl.constexpr,
-    CAP: tl.constexpr,
-    ALIBI: tl.constexpr,
-    CAP_FIRST: tl.constexpr,
-    APPROX: tl.constexpr,
-):
+    dots, down, across, slope,
+    SCALE: tl.constexpr, CAP: tl.constexpr, ALIBI: tl.constexpr, CAP_FIRST: tl.constexpr, APPROX: tl.constexpr,
+):  # fmt: skip
     """A tile's scores times log2(e), and the cap's derivative. key - query is `down[:, None] + across[None, :]`."""
     BIAS_INSIDE: tl.constexpr = CAP > 0 and not CAP_FIRST
     if CAP > 0:
@@ -117,26 +87,15 @@ def _within(offsets, lowest, highest):
 
 
 @triton.jit
-def _place(HEADS: tl.constexpr, ORDER: tl.constexpr, REVERSE: tl.constexpr):
-    if ORDER == 0:
-        pair, tile, tiles = tl.program_id(0), tl.program_id(1), tl.num_programs(1)
-    else:
-        pair, tile, tiles = tl.program_id(1), tl.program_id(0), tl.num_programs(0)
-    if REVERSE:
-        tile = tiles - 1 - tile
-    return pair // HEADS, pair % HEADS, tile
-
-
-@triton.jit
 def forward_kernel(
     queries, keys, out, lse_ptr, first_ptr, length,
-    HEADS: tl.constexpr, KEY_HEADS: tl.constexpr, HEAD_DIM: tl.constexpr, CHANNELS: tl.constexpr,
+    HEADS: tl.constexpr, KEY_HEADS: tl.constexpr, CHANNELS: tl.constexpr,
     SCALE: tl.constexpr, CAP: tl.constexpr, ALIBI: tl.constexpr, CAP_FIRST: tl.constexpr, APPROX: tl.constexpr,
-    RUNNING_MAX: tl.constexpr, QUERIES: tl.constexpr, KEYS: tl.constexpr, TMA: tl.constexpr, ORDER: tl.constexpr, ALWAYS: tl.constexpr,
+    RUNNING_MAX: tl.constexpr, QUERIES: tl.constexpr, KEYS: tl.constexpr,
 ):  # fmt: skip
-    TOTAL: tl.constexpr = HEADS + 2 * KEY_HEADS
-    row, head, tile = _place(HEADS, ORDER, True)
-    start, key_head, slope = tile * QUERIES, HEADS + head // (HEADS // KEY_HEADS), _slope(head, HEADS)
+    row, head = tl.program_id(0) // HEADS, tl.program_id(0) % HEADS
+    start = (tl.num_programs(1) - 1 - tl.program_id(1)) * QUERIES  # late queries have the most keys, and go first
+    key_head, slope = HEADS + head // (HEADS // KEY_HEADS), _slope(head, HEADS)
     i, offsets = start + tl.arange(0, QUERIES), tl.arange(0, KEYS).to(tl.float32)
     stop = tl.minimum(start + QUERIES, length)
     first_ptr += row * length
@@ -144,17 +103,15 @@ def forward_kernel(
     earliest = tl.maximum(tl.load(first_ptr + start), start - _reach(slope, length, CAP, ALIBI, CAP_FIRST))
     latest = tl.load(first_ptr + stop - 1)
 
-    q = _load(queries, row, start, head, length, TOTAL, HEAD_DIM, QUERIES, CHANNELS, TMA)
-    if TMA == 2:
-        q = tl.where(i[:, None] < length, q, 0)
+    q = _load(queries, row, head, start)
     total = tl.zeros([QUERIES, CHANNELS], tl.float32)
     mass = tl.zeros([QUERIES], tl.float32)
     peak = tl.full([QUERIES], -1e30 if RUNNING_MAX else 0.0, tl.float32)
     for at in range(earliest // KEYS * KEYS, stop, KEYS):
-        k = _load(keys, row, at, key_head, length, TOTAL, HEAD_DIM, KEYS, CHANNELS, TMA)
-        v = _load(keys, row, at, key_head + KEY_HEADS, length, TOTAL, HEAD_DIM, KEYS, CHANNELS, TMA)
+        k = _load(keys, row, key_head, at)
+        v = _load(keys, row, key_head + KEY_HEADS, at)
         scores, _ = _scores(_dot(q, k.T), at - i, offsets, slope, SCALE, CAP, ALIBI, CAP_FIRST, APPROX)
-        masked = ALWAYS or ((at < latest) | (at + KEYS > start))
+        masked = (at < latest) | (at + KEYS > start)
         if RUNNING_MAX:
             if masked:
                 scores = tl.where(_within(offsets, first - at, i - at), scores, -float("inf"))
@@ -170,25 +127,22 @@ def forward_kernel(
 
     blind = mass == 0
     mass = tl.where(blind, 1.0, mass)
-    _store(out, row, start, head, total * (1 / mass)[:, None], length, HEADS, HEAD_DIM, TMA)
-    tl.store(
-        lse_ptr + (row * HEADS + head) * (tl.cdiv(length, 4) * 4) + i,
-        tl.where(blind, 0.0, peak + tl.log2(mass)),
-        i < length,
-    )
+    _store(out, row, head, start, total * (1 / mass)[:, None])
+    per_query = (row * HEADS + head) * (tl.cdiv(length, 4) * 4) + i
+    tl.store(lse_ptr + per_query, tl.where(blind, 0.0, peak + tl.log2(mass)), i < length)
 
 
 @triton.jit
 def grad_q_kernel(
     queries, keys, out, grad_out, grad_qkv, lse_ptr, delta_ptr, first_ptr, length,
-    HEADS: tl.constexpr, KEY_HEADS: tl.constexpr, HEAD_DIM: tl.constexpr, CHANNELS: tl.constexpr,
+    HEADS: tl.constexpr, KEY_HEADS: tl.constexpr, CHANNELS: tl.constexpr,
     SCALE: tl.constexpr, CAP: tl.constexpr, ALIBI: tl.constexpr, CAP_FIRST: tl.constexpr, APPROX: tl.constexpr,
-    QUERIES: tl.constexpr, KEYS: tl.constexpr, TMA: tl.constexpr, ORDER: tl.constexpr, ALWAYS: tl.constexpr,
+    QUERIES: tl.constexpr, KEYS: tl.constexpr,
 ):  # fmt: skip
     """Also leaves delta = sum(out * grad_out) for `grad_kv_kernel`."""
-    TOTAL: tl.constexpr = HEADS + 2 * KEY_HEADS
-    row, head, tile = _place(HEADS, ORDER, True)
-    start, key_head, slope = tile * QUERIES, HEADS + head // (HEADS // KEY_HEADS), _slope(head, HEADS)
+    row, head = tl.program_id(0) // HEADS, tl.program_id(0) % HEADS
+    start = (tl.num_programs(1) - 1 - tl.program_id(1)) * QUERIES  # late queries have the most keys, and go first
+    key_head, slope = HEADS + head // (HEADS // KEY_HEADS), _slope(head, HEADS)
     i, offsets = start + tl.arange(0, QUERIES), tl.arange(0, KEYS).to(tl.float32)
     stop = tl.minimum(start + QUERIES, length)
     first_ptr += row * length
@@ -196,80 +150,63 @@ def grad_q_kernel(
     earliest = tl.maximum(tl.load(first_ptr + start), start - _reach(slope, length, CAP, ALIBI, CAP_FIRST))
     latest = tl.load(first_ptr + stop - 1)
 
-    q = _load(queries, row, start, head, length, TOTAL, HEAD_DIM, QUERIES, CHANNELS, TMA)
-    upstream = _load(grad_out, row, start, head, length, HEADS, HEAD_DIM, QUERIES, CHANNELS, TMA)
-    result = _load(out, row, start, head, length, HEADS, HEAD_DIM, QUERIES, CHANNELS, TMA)
+    q = _load(queries, row, head, start)
+    upstream = _load(grad_out, row, head, start)
+    result = _load(out, row, head, start)
     delta = tl.sum(result.to(tl.float32) * upstream.to(tl.float32), 1)
     per_query = (row * HEADS + head) * (tl.cdiv(length, 4) * 4) + i
     tl.store(delta_ptr + per_query, delta, i < length)
     lse = tl.load(lse_ptr + per_query, i < length, 0.0)
 
-    if TMA == 2:
-        q = tl.where(i[:, None] < length, q, 0)
-        upstream = tl.where(i[:, None] < length, upstream, 0)
     grad_q = tl.zeros([QUERIES, CHANNELS], tl.float32)
     for at in range(earliest // KEYS * KEYS, stop, KEYS):
-        k = _load(keys, row, at, key_head, length, TOTAL, HEAD_DIM, KEYS, CHANNELS, TMA)
-        v = _load(keys, row, at, key_head + KEY_HEADS, length, TOTAL, HEAD_DIM, KEYS, CHANNELS, TMA)
+        k = _load(keys, row, key_head, at)
+        v = _load(keys, row, key_head + KEY_HEADS, at)
         dots, grad_weights = _dot(q, k.T), _dot(upstream, v.T)
         scores, derivative = _scores(dots, at - i, offsets, slope, SCALE, CAP, ALIBI, CAP_FIRST, APPROX)
         grad_scores = tl.exp2(scores - lse[:, None]) * derivative * (grad_weights - delta[:, None])
-        if ALWAYS or ((at < latest) | (at + KEYS > start)):
+        if (at < latest) | (at + KEYS > start):
             grad_scores = tl.where(_within(offsets, first - at, i - at), grad_scores, 0.0)
         grad_q = _dot(grad_scores, k, grad_q)
-    _store(grad_qkv, row, start, head, grad_q * SCALE, length, TOTAL, HEAD_DIM, TMA)
+    _store(grad_qkv, row, head, start, grad_q * SCALE)
 
 
 @triton.jit
 def grad_kv_kernel(
-    queries, keys, grad_out, grad_qkv, lse_ptr, delta_ptr, last_ptr, length,
-    HEADS: tl.constexpr, KEY_HEADS: tl.constexpr, HEAD_DIM: tl.constexpr, CHANNELS: tl.constexpr,
+    queries, keys, grad_out, grad_qkv, lses, deltas, last_ptr, length,
+    HEADS: tl.constexpr, KEY_HEADS: tl.constexpr, CHANNELS: tl.constexpr,
     SCALE: tl.constexpr, CAP: tl.constexpr, ALIBI: tl.constexpr, CAP_FIRST: tl.constexpr, APPROX: tl.constexpr,
-    QUERIES: tl.constexpr, KEYS: tl.constexpr, TMA: tl.constexpr, ORDER: tl.constexpr, ALWAYS: tl.constexpr,
+    QUERIES: tl.constexpr, KEYS: tl.constexpr,
 ):  # fmt: skip
     """Works on transposed tiles, [keys, queries], so that no product needs a transpose in registers."""
-    TOTAL: tl.constexpr = HEADS + 2 * KEY_HEADS
     GROUP: tl.constexpr = HEADS // KEY_HEADS
-    row, key_head, tile = _place(KEY_HEADS, ORDER, False)
-    start = tile * KEYS
+    row, key_head, start = tl.program_id(0) // KEY_HEADS, tl.program_id(0) % KEY_HEADS, tl.program_id(1) * KEYS
     j, offsets = start + tl.arange(0, KEYS), tl.arange(0, QUERIES)
     stop = tl.minimum(start + KEYS, length)
     last_ptr += row * length
     last = tl.load(last_ptr + j, j < length, -1)
     earliest, latest = tl.load(last_ptr + start), tl.load(last_ptr + stop - 1)
 
-    k = _load(keys, row, start, HEADS + key_head, length, TOTAL, HEAD_DIM, KEYS, CHANNELS, TMA)
-    v = _load(keys, row, start, HEADS + KEY_HEADS + key_head, length, TOTAL, HEAD_DIM, KEYS, CHANNELS, TMA)
-    if TMA == 2:
-        k = tl.where(j[:, None] < length, k, 0)
-        v = tl.where(j[:, None] < length, v, 0)
+    k = _load(keys, row, HEADS + key_head, start)
+    v = _load(keys, row, HEADS + KEY_HEADS + key_head, start)
     grad_k, grad_v = tl.zeros([KEYS, CHANNELS], tl.float32), tl.zeros([KEYS, CHANNELS], tl.float32)
     for member in range(GROUP):
         head = key_head * GROUP + member
         slope, per_head = _slope(head, HEADS), row * HEADS + head
         end = tl.minimum(latest + 1, stop + _reach(slope, length, CAP, ALIBI, CAP_FIRST))
         for at in range(start // QUERIES * QUERIES, end, QUERIES):
-            q = _load(queries, row, at, head, length, TOTAL, HEAD_DIM, QUERIES, CHANNELS, TMA)
-            upstream = _load(grad_out, row, at, head, length, HEADS, HEAD_DIM, QUERIES, CHANNELS, TMA)
-            if TMA:
-                lse, delta = (
-                    lse_ptr.load([per_head, at]).reshape(QUERIES),
-                    delta_ptr.load([per_head, at]).reshape(QUERIES),
-                )
-            else:
-                lse = tl.load(lse_ptr + per_head * (tl.cdiv(length, 4) * 4) + at + offsets, at + offsets < length, 0.0)
-                delta = tl.load(
-                    delta_ptr + per_head * (tl.cdiv(length, 4) * 4) + at + offsets, at + offsets < length, 0.0
-                )
+            q = _load(queries, row, head, at)
+            upstream = _load(grad_out, row, head, at)
+            lse, delta = lses.load([per_head, at]).reshape(QUERIES), deltas.load([per_head, at]).reshape(QUERIES)
             scores, derivative = _scores(
                 _dot(k, q.T), at - j, offsets.to(tl.float32), -slope, SCALE, CAP, ALIBI, CAP_FIRST, APPROX
             )
             weights = tl.exp2(scores - lse[None, :])
-            if ALWAYS or ((at < stop) | (at + QUERIES - 1 > earliest)):
+            if (at < stop) | (at + QUERIES - 1 > earliest):
                 weights = tl.where(_within(offsets.to(tl.float32), j - at, last - at), weights, 0.0)
             rounded, weights = weights.to(upstream.dtype), weights * derivative
             grad_weights = _dot(v, upstream.T)  # made this late, it finds registers free
             grad_v = _dot(rounded, upstream, grad_v)
             grad_k = _dot(weights * (grad_weights - delta[None, :]), q, grad_k)
-    _store(grad_qkv, row, start, HEADS + key_head, grad_k * SCALE, length, TOTAL, HEAD_DIM, TMA)
-    _store(grad_qkv, row, start, HEADS + KEY_HEADS + key_head, grad_v, length, TOTAL, HEAD_DIM, TMA)
+    _store(grad_qkv, row, HEADS + key_head, start, grad_k * SCALE)
+    _store(grad_qkv, row, HEADS + KEY_HEADS + key_head, start, grad_v)

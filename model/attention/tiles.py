@@ -20,10 +20,10 @@ class Tiles(NamedTuple):
     grad_kv: Tile
 
 
-# By head size rounded up to 64 or 128. The fastest of `benchmarks/tune.py` on an H100, on packed rows of 2048.
+# By head size rounded up to 64 or 128. The fastest of `benchmarks/tune.py` on an H200, on packed rows of 2048.
 HOPPER = {
-    64: Tiles(Tile(64, 64, 4, 3), Tile(64, 64, 4, 3), Tile(64, 64, 4, 3)),
-    128: Tiles(Tile(64, 64, 4, 2), Tile(64, 64, 4, 2), Tile(64, 64, 4, 2)),
+    64: Tiles(Tile(64, 32, 4, 3), Tile(64, 32, 4, 3), Tile(32, 64, 4, 3)),
+    128: Tiles(Tile(64, 32, 4, 3), Tile(128, 32, 8, 3), Tile(32, 64, 4, 3)),
 }
 SAFE = Tiles(Tile(64, 32, 4, 2), Tile(64, 32, 4, 2), Tile(32, 64, 4, 2))  # within 99 KiB at heads of 128
 
@@ -49,7 +49,7 @@ def flex_tiles(device: torch.device, dtype: torch.dtype, head_dim: int) -> dict[
     if device.type != "cuda":
         return {}
     if is_hopper(device) and dtype != torch.float32 and head_dim <= 128:
-        return flex_options(64, Tile(64, 64, 4, 3), Tile(64, 64, 4, 3 if head_dim <= 64 else 2))
+        return flex_options(64, Tile(64, 64, 4, 3), Tile(64 if head_dim <= 64 else 32, 64, 4, 3))
     if shared_memory_kib(device) < 160 and head_dim > 64:
         return flex_options(128, Tile(32, 32, 4, 1), Tile(16, 32, 4, 1))
     return {}

@@ -37,10 +37,14 @@ def compare(fast, plain, inputs, upstream):
 
 @PATHS
 @pytest.mark.parametrize("ignored", [0.0, 0.25, 1.0])
-@pytest.mark.parametrize(("vocab", "half"), [(301, False), (9001, True)])
+@pytest.mark.parametrize(("vocab", "half"), [(301, False), (9001, True), (53249, True)])
 def test_cross_entropy_under_an_upstream_gradient(path, ignored, vocab, half, device):
     inputs, targets = problem(
-        device, vocab=vocab, ignored=ignored, dtype=half_precision(device) if half else torch.float32
+        device,
+        37 if vocab < 50000 else 5,
+        vocab=vocab,
+        ignored=ignored,
+        dtype=half_precision(device) if half else torch.float32,
     )
     compare(
         lambda *t: linear_cross_entropy(*t, targets, 0.01, chunk_rows=16, path=path)[0],

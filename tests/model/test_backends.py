@@ -99,9 +99,12 @@ def test_on_the_gpu(name, seed):
 @pytest.mark.parametrize("seed", range(16))
 def test_triton_kernels(seed, device):
     settings, ids, dtype, options = draw(100 + seed, "triton", (1, 127, 129, 192), [torch.float16])
-    settings = replace(settings, attention=replace(settings.attention, score_mod=None))
-    # fp32 has bf16's range, so like bf16 it takes the path without a running maximum.
-    check("triton", settings, ids, dtype if seed % 3 else torch.float32, device, **options)
+    attention = replace(settings.attention, score_mod=None)
+    if seed % 3 == 0:
+        # fp32 has bf16's range, so like bf16 it takes the path without a running maximum. It is held to fp32's
+        # accuracy, which only the exact tanh has.
+        attention, dtype = replace(attention, approx_tanh=False), torch.float32
+    check("triton", replace(settings, attention=attention), ids, dtype, device, **options)
 
 
 @pytest.mark.kernel

@@ -111,8 +111,8 @@ def test_learned_slopes_get_the_reference_gradient_under_flex():
     fast, ids = copy.deepcopy(plain), layout(randomness.Random(0), 2, 200).cuda()
     assert fast.prepare(CUDA, torch.float32).attention == "flex"
     tokens = torch.randint_like(ids, 100)
-    for decoder in (plain.double(), fast):
-        states_and_gradients(decoder, tokens, ids)
+    results = [states_and_gradients(decoder, tokens, ids) for decoder in (fast, plain.double())]
+    assert max(map(relative_error, *results)) < 1e-4
     for ours, theirs in zip(fast.blocks, plain.blocks, strict=True):
         assert relative_error(*(block.attention.score_mod.log_slopes.grad for block in (ours, theirs))) < 1e-4
 

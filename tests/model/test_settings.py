@@ -89,6 +89,20 @@ def test_a_modern_card_gets_the_fast_paths(card):
     assert choose_paths(model_of("experiment=sdpa"), CUDA, torch.float32).attention == "sdpa/efficient"
 
 
+@pytest.mark.kernel
+def test_cuda_graphs_are_chosen_where_they_pay(card):
+    card(9, 0)
+    for overrides, chosen in {
+        "experiment=small": True,
+        "experiment=small model.cuda_graph=false": False,
+        "experiment=small model.activation_checkpointing=true": False,
+        "experiment=learned_alibi": False,
+        "experiment=large": False,
+        "experiment=large model.cuda_graph=true": True,
+    }.items():
+        assert choose_paths(model_of(*overrides.split()), CUDA, torch.bfloat16).cuda_graph == chosen, overrides
+
+
 def test_a_card_without_bf16_is_told_what_works_there(card):
     card(7, 0)
     with pytest.raises(SettingError, match="experiment=fp16"):

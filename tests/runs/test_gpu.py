@@ -53,10 +53,10 @@ def test_a_bad_gradient_is_skipped_and_out_of_memory_is_explained(runner):
     assert column(run, "train/skipped_steps")[:20] == [0] * 4 + [1] * 16
 
 
-def test_a_cuda_graph_trains_as_launches_do_and_is_refused_under_ddp(runner):
-    graphed = train(runner, "graphed", "model.cuda_graph=true", meddle("Strict", after=20))
-    assert summary(graphed)["paths"]["step"] == "cuda graph"
-    assert distance(graphed, train(runner, "plain")) < 0.02  # about one bf16 step of a loss near 4
+def test_a_cuda_graph_trains_as_launches_do_and_gives_way_to_hooks_and_ddp(runner):
+    graphed, plain = train(runner, "graphed"), train(runner, "plain", meddle("Observe"))
+    assert summary(graphed)["paths"]["step"] == "cuda graph" and "step" not in summary(plain)["paths"]
+    assert distance(graphed, plain) < 0.02  # about one bf16 step of a loss near 4
     with pytest.raises(Refusal, match="without DDP"):
         train(runner, "ddp", "model.cuda_graph=true", "trainer.strategy=ddp")
 

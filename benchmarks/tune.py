@@ -1,0 +1,57 @@
+"""Time the attention kernels at each tile size, to fill the table in model/attention/tiles.py for a card.
+
+python -m benchmarks.tune CORPUS [--head-dim 128]
+"""
+
+from functools import partial
+
+import torch
+from triton.runtime.errors import OutOfResources
+
+from benchmarks.common import batches_on_gpu, corpus_parser, kernel_ms, packed_text
+from benchmarks.ops import HALF, LAYOUTS, LENGTH, ROWS, WIDTH
+from model.attention import fused
+from model.attention.mask import Mask, last_queries
+from model.attention.tiles import Tile
+
+# (the tokens that a program owns, those that it walks over at a time, warps)
+SHAPES = [(64, 32, 4), (64, 64, 4), (128, 32, 4), (128, 32, 8), (128, 64, 8)]
+STAGES = (2, 3, 4)
+
+
+def launch_all(kernel, masks, tile):
+    for mask in masks:
+        kernel(mask, tile)
+
+
+def main():
+    parser = corpus_parser(__doc__)
+    parser.add_argument("--head-dim", type=int, choices=(64, 128), default=128)
+    options = parser.parse_args()
+    heads, batches = WIDTH // options.head_dim, batches_on_gpu(packed_text(options.corpus, ROWS, LENGTH), LAYOUTS)
+    firsts = [Mask(ids).first_keys(LENGTH, LENGTH, ids.device) for _, _, ids in batches]
+    lasts = [last_queries(first, LENGTH) for first in firsts]
+    qkv, up = (torch.randn(ROWS, LENGTH, count, options.head_dim, **HALF) for count in (3 * heads, heads))
+    shape = fused.Shape(heads, 50.0, alibi=True, cap_first=False, approx_tanh=True)
+    out, lse = fused.fused_attention(qkv, firsts[0], lasts[0], *shape)
+    delta, grad = torch.empty_like(lse), torch.empty_like(qkv)
+    kernels = {
+        "forward": lambda first, tile: fused.launch_forward(qkv, first, out, lse, shape, tile),
+        "grad_q": lambda first, tile: fused.launch_grad_q(qkv, first, out, lse, up, delta, grad, shape, tile),
+        "grad_kv": lambda last, tile: fused.launch_grad_kv(qkv, last, lse, up, delta, grad, shape, tile),
+    }
+    for name, kernel in kernels.items():
+        times, by_key = {}, name == "grad_kv"
+        for own, other, warps in SHAPES:
+            for stages in STAGES:
+                tile = Tile(other, own, warps, stages) if by_key else Tile(own, other, warps, stages)
+                try:
+                    times[tile] = kernel_ms(partial(launch_all, kernel, lasts if by_key else firsts, tile)) / LAYOUTS
+                except OutOfResources:
+                    print(f"{name} {tile} does not fit this card")
+        for tile in sorted(times, key=times.get)[:3]:
+            print(f"{name} {tile} {times[tile]:.3f} ms", flush=True)
+
+
+if __name__ == "__main__":
+    main()

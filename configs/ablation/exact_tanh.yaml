@@ -1,0 +1,5 @@
+# @package _global_
+# The cap without the GPU's approximate tanh.
+model:
+  attention:
+    approx_tanh: false
