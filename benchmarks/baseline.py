@@ -63,9 +63,10 @@ class Layer(nn.Module):
 @torch.compile(dynamic=False)
 def whole_logits_loss(states, weight, targets):
     """Mean cross-entropy, and that plus the z-loss."""
-    logits = (states @ weight.bfloat16().T).float()
-    cross_entropy = F.cross_entropy(logits, targets)
-    return cross_entropy, cross_entropy + 1e-4 * torch.logsumexp(logits, -1).square().mean()
+    logits = states @ weight.bfloat16().T
+    with torch.autocast("cuda", torch.bfloat16):  # an explicit cast to fp32 makes the compiler keep twice the memory
+        cross_entropy, lse = F.cross_entropy(logits, targets), torch.logsumexp(logits, -1)
+    return cross_entropy, cross_entropy + 1e-4 * lse.square().mean()
 
 
 class Baseline(nn.Module):

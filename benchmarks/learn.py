@@ -15,7 +15,7 @@ from benchmarks.common import corpus_parser
 from benchmarks.runs import Case, run_in_turn, warm_up
 
 ONE_PASS = {"rows": 8, "steps": 1104, "validate_every": 100}
-SHORT = {"rows": 8, "steps": 600, "validate_every": 50}
+SHORT = {"rows": 8, "steps": 420, "validate_every": 35}
 CASES = {
     "baseline": Case(None, **ONE_PASS),
     "small": Case("", **ONE_PASS),

@@ -1,12 +1,13 @@
 """Forward + backward of single ops at the sizes of `experiment=small`, beside what else could compute them.
 
-    python -m benchmarks.ops CORPUS [--only attention_128 attention_64 loss situ_glu]
+    python -m benchmarks.ops CORPUS [--only attention_128 attention_64 loss situ_glu norm muon]
 
 Prints one line of JSON: {op: {implementation: {"ms": ..., "extra_mib": ...}}}.
 """
 
 import importlib.util
 import json
+from functools import partial
 
 import torch
 from torch.nn.attention.flex_attention import flex_attention
@@ -21,6 +22,8 @@ from model.attention.fused import Fused
 from model.attention.mask import Mask
 from model.mlp import situ_glu
 from model.mlp_triton import situ_glu_backward, situ_glu_forward
+from model.muon import Muon
+from model.norm import rms_norm
 
 ROWS, LENGTH, WIDTH, HIDDEN, VOCAB = 16, 2048, 768, 2048, 50304
 LAYOUTS = 4  # batches that attention is timed on, since its work depends on the documents
@@ -96,9 +99,32 @@ def mlp():
     }
 
 
+def muon():
+    """One step over the blocks' matrices, launches included."""
+    shapes = [(3 * WIDTH, WIDTH), (WIDTH, WIDTH), (2 * HIDDEN, WIDTH), (WIDTH, HIDDEN)] * 12
+    weights = [torch.nn.Parameter(torch.randn(shape, device="cuda")) for shape in shapes]
+    for weight in weights:
+        weight.grad = torch.randn_like(weight)
+    optimizers = {"torch.optim.Muon": torch.optim.Muon(weights, 1e-3), "batched": Muon(weights, 1e-3)}
+    return {name: {"ms": wall_ms(optimizer.step)} for name, optimizer in optimizers.items()}
+
+
+def norm():
+    """Uncompiled, and so with its launches."""
+    from model.norm_fla import fla_rms_norm
+
+    inputs = [torch.randn(ROWS * LENGTH, WIDTH, **HALF), torch.zeros(WIDTH, device="cuda")]
+    return {
+        name: {"ms": wall_ms(partial(both_ways, partial(function, eps=1e-6), inputs, inputs[0]))}
+        for name, function in {"torch, uncompiled": rms_norm, "fla": fla_rms_norm}.items()
+    }
+
+
 def main():
     parser = corpus_parser(__doc__)
-    parser.add_argument("--only", nargs="+", default=["attention_128", "attention_64", "loss", "situ_glu"])
+    parser.add_argument(
+        "--only", nargs="+", default=["attention_128", "attention_64", "loss", "situ_glu", "norm", "muon"]
+    )
     options = parser.parse_args()
     torch.manual_seed(0)
     batches = batches_on_gpu(packed_text(options.corpus, ROWS, LENGTH), LAYOUTS)
@@ -108,6 +134,8 @@ def main():
         "attention_64": lambda: attention(layouts, 64),
         "loss": lambda: loss(batches[0][1].flatten()),
         "situ_glu": mlp,
+        "norm": norm,
+        "muon": muon,
     }
     print(json.dumps({name: ops[name]() for name in options.only}))
 

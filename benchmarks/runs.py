@@ -11,12 +11,20 @@ from pathlib import Path
 from benchmarks.common import corpus_settings
 from capstan.config import RECIPE, text_override
 
-# Imports take longer than a timed run, so each process does them, without a GPU, while the one before it runs.
+# Starting takes longer than a timed run, so each process starts while the one before it runs, and waits where it would
+# first put something on the GPU.
 STAND_BY = """
 import runpy, sys, lightning, torch._inductor.compile_fx
+def wait():
+    sys.stdin.read() or sys.exit()
+def fit(*args, start=lightning.Trainer.fit, **options):
+    wait()
+    return start(*args, **options)
 del sys.argv[0]
-if sys.stdin.read():
-    runpy.run_path(sys.argv[0], run_name="__main__")
+lightning.Trainer.fit = fit
+if sys.argv[0].endswith("baseline.py"):
+    wait()
+runpy.run_path(sys.argv[0], run_name="__main__")
 """
 
 

@@ -23,9 +23,18 @@ def _row(logits_ptr, targets_ptr, picked_ptr, VOCAB: tl.constexpr):
 
 
 @triton.jit
+def _prefetch(logits_ptr, VOCAB: tl.constexpr, AHEAD: tl.constexpr):
+    """Ask the L2 cache for the row that is AHEAD rows on, 32 logits to a request."""
+    if tl.program_id(0) + AHEAD < tl.num_programs(0):
+        lines = logits_ptr + AHEAD * VOCAB + tl.minimum(tl.arange(0, 2048) * 32, VOCAB - 1)
+        tl.inline_asm_elementwise("prefetch.global.L2 [$1]; mov.b32 $0, 0;", "=r,l", [lines], tl.int32, False, 1)
+
+
+@triton.jit
 def _held_kernel(
-    logits_ptr, targets_ptr, weights_ptr, lse_ptr, picked_ptr, z, VOCAB: tl.constexpr, BLOCK: tl.constexpr
-):
+    logits_ptr, targets_ptr, weights_ptr, lse_ptr, picked_ptr, z,
+    VOCAB: tl.constexpr, BLOCK: tl.constexpr, AHEAD: tl.constexpr,
+):  # fmt: skip
     """Holds its row in registers, so that it reads it once. The rows in flight are too many for the L2 cache."""
     PARTS: tl.constexpr = (VOCAB + BLOCK - 1) // BLOCK
     logits_ptr, target = _row(logits_ptr, targets_ptr, picked_ptr, VOCAB)
@@ -34,6 +43,8 @@ def _held_kernel(
     for n in tl.static_range(PARTS):
         x = tl.load(logits_ptr + n * BLOCK + lanes, lanes < VOCAB - n * BLOCK, -float("inf")).to(tl.float32)
         parts, peaks = parts + (x,), tl.maximum(peaks, x)  # noqa: RUF005
+    if AHEAD:  # one row fills a multiprocessor, whose memory would otherwise idle while it computes
+        _prefetch(logits_ptr, VOCAB, AHEAD)
     peak, powers, masses = tl.max(peaks), (), tl.zeros([BLOCK], tl.float32)
     for n in tl.static_range(PARTS):
         power = tl.exp2(parts[n] * LOG2E - peak * LOG2E)
@@ -81,9 +92,14 @@ def triton_softmax_gradient(
 ) -> None:
     """See `softmax_gradient` in chunked.py."""
     rows, vocab = logits.shape
-    held = row_weights is not None and vocab <= LONGEST_HELD_ROW
-    kernel, warps = (_held_kernel, 16 if vocab > 4 * BLOCK else 8) if held else (_streamed_kernel, 8)
-    kernel[(rows,)](logits, targets, row_weights, lse, picked, z, vocab, BLOCK, num_warps=warps)
+    arguments = (logits, targets, row_weights, lse, picked, z, vocab, BLOCK)
+    if row_weights is None or vocab > LONGEST_HELD_ROW:
+        _streamed_kernel[(rows,)](*arguments, num_warps=8)
+    elif vocab > 6 * BLOCK and logits.is_cuda and torch.version.hip is None:
+        ahead = torch.cuda.get_device_properties(logits.device).multi_processor_count
+        _held_kernel[(rows,)](*arguments, ahead, num_warps=16)
+    else:
+        _held_kernel[(rows,)](*arguments, 0, num_warps=8)
 
 
 @triton.jit

@@ -12,16 +12,7 @@ VOCAB_MULTIPLE = 128
 
 # Keys that choose how the model is computed or initialised, not what given weights compute.
 _NOT_ARCHITECTURE = {
-    *(
-        "init_std",
-        "zero_init",
-        "compile",
-        "cuda_graph",
-        "activation_checkpointing",
-        "fp8",
-        "norm.backend",
-        "mlp.backend",
-    ),
+    *("init_std", "compile", "cuda_graph", "activation_checkpointing", "fp8", "norm.backend", "mlp.backend"),
     *("attention.backend", "attention.sdpa_backends", "attention.approx_tanh", "attention.kernel_options"),
 }
 
@@ -42,7 +33,6 @@ class AttentionConfig:
     chunk_size: int | None = None
     window: int | None = None
     rope_theta: float | None = None
-    qk_norm: bool = False
     value_residual: bool = False
     score_mod: Mapping[str, Any] | None = None
     dropout: float | None = 0.0
@@ -52,7 +42,7 @@ class AttentionConfig:
         check = _Checker(self, "model.attention")
         check.one_of("backend", ATTENTION_BACKENDS)
         check.one_of("order", ORDERS)
-        check.flags("alibi", "approx_tanh", "document_mask", "qk_norm", "value_residual")
+        check.flags("alibi", "approx_tanh", "document_mask", "value_residual")
         check.positive("softcap", "rope_theta", nullable=True)
         check.positive("chunk_size", "window", whole=True, nullable=True)
         if self.dropout is not None and not (type(self.dropout) in (int, float) and 0 <= self.dropout < 1):
@@ -102,7 +92,6 @@ class DecoderConfig:
     kv_heads: int | None = None
     tie_embeddings: bool = True
     init_std: float = 0.02
-    zero_init: bool = False
     compile: bool = False
     cuda_graph: bool | str = "auto"
     activation_checkpointing: bool = False
@@ -116,7 +105,7 @@ class DecoderConfig:
         check.positive("vocab_size", "layers", "width", "heads", whole=True)
         check.positive("kv_heads", whole=True, nullable=True)
         check.positive("init_std")
-        check.flags("tie_embeddings", "zero_init", "compile", "activation_checkpointing", "fp8")
+        check.flags("tie_embeddings", "compile", "activation_checkpointing", "fp8")
         if self.cuda_graph != "auto" and not isinstance(self.cuda_graph, bool):
             raise check.error("cuda_graph", "auto, true or false")
         if self.width % self.heads:

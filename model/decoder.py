@@ -24,7 +24,7 @@ from model.paths import Paths, build_backend, choose_paths
 class Block(nn.Module):
     def __init__(self, config: DecoderConfig, is_first: bool) -> None:
         super().__init__()
-        out_std = 0.0 if config.zero_init else config.init_std / math.sqrt(2 * config.layers)
+        out_std = config.init_std / math.sqrt(2 * config.layers)
         self.attention_norm = RMSNorm(config.width, config.norm.eps)
         self.attention = Attention(config, out_std, is_first)
         self.mlp_norm = RMSNorm(config.width, config.norm.eps)

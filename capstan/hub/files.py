@@ -34,7 +34,6 @@ CONFIG_NAMES = {
     "attention.window": "window",
     "attention.rope_theta": "rope_base",
     "attention.dropout": "attention_dropout",
-    "attention.qk_norm": "qk_norm",
     "attention.value_residual": "value_residual",
 }
 # `document_mask` changes only how rows were packed in training. The other two are written out in `_config`.

@@ -33,7 +33,6 @@ DEFAULTS = {
     "window": None,
     "rope_base": None,
     "attention_dropout": 0.0,
-    "qk_norm": False,
     "value_residual": False,
     "use_cache": True,
 }
@@ -148,8 +147,6 @@ class Attention(nn.Module):
         config = self.config
         qkv = self.qkv(x).unflatten(-1, (-1, self.head_dim)).transpose(1, 2)
         q, k, v = qkv.split([self.heads, self.key_heads, self.key_heads], 1)
-        if config.qk_norm:
-            q, k = (normalize(part, config.rms_norm_eps).to(part.dtype) for part in (q, k))
         if config.rope_base:
             q, k = self.rotate(q, layout.positions), self.rotate(k, layout.positions)
         first_values = v if first_values is None else first_values

@@ -6,8 +6,6 @@ defaults:
 
 model:
   fp8: true
-  zero_init: true
-  tie_embeddings: false
   attention:
     backend: triton
     value_residual: true
@@ -17,5 +15,6 @@ optim:
   lr: 2.0e-3
   embedding_lr: 6.0e-3
   embedding_weight_decay: 0.0
+  momentum: 0.9
   warmup: 0.05
   decay: 0.6

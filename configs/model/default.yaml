@@ -5,7 +5,6 @@ heads: 6
 kv_heads: null # grouped queries: any divisor of heads; null: as many as heads
 tie_embeddings: true # the head is the embedding matrix
 init_std: 0.02 # divided by sqrt(2 * layers) on the two output projections; narrow models want more
-zero_init: false # start those two projections at 0
 compile: true # torch.compile, block by block
 cuda_graph: auto # replay each micro-batch as one CUDA graph: true, false, or auto (see docs/performance.md)
 activation_checkpointing: false # keep only each block's input, and compute the rest again
@@ -22,7 +21,6 @@ attention:
   chunk_size: null # attend only within chunks of this many tokens
   window: null # attend only to the last this many tokens
   rope_theta: null # rotary embedding, with positions counted from each document's start
-  qk_norm: false # RMS-normalise each head's queries and keys
   value_residual: false # each layer mixes the first layer's values into its own
   score_mod: null # your own nn.Module: {_target_: module.Class, ...its arguments}
   dropout: 0.0 # on the attention weights

@@ -12,7 +12,6 @@ from model.attention.rope import rotate
 from model.attention.score_mods import build_score_mod
 from model.config import DecoderConfig
 from model.linear import Linear, Normed
-from model.norm import normalize
 
 
 class Context(NamedTuple):
@@ -29,7 +28,6 @@ class Attention(nn.Module):
         super().__init__()
         settings = self.settings = config.attention
         self.heads, self.key_heads, self.head_dim = config.heads, config.key_heads, config.head_dim
-        self.eps = config.norm.eps
         self.qkv = Linear(config.width, (self.heads + 2 * self.key_heads) * self.head_dim, config.init_std)
         self.out = Linear(config.width, config.width, out_std)
         self.score_mod = build_score_mod(settings.score_mod, self.heads) if settings.score_mod else None
@@ -38,11 +36,9 @@ class Attention(nn.Module):
     def project(self, x: Normed, context: Context) -> Tensor:
         """q, k and v side by side, as [rows, length, heads + 2 * key_heads, head_dim]."""
         qkv = self.qkv(*x).unflatten(-1, (-1, self.head_dim))
-        if not (self.settings.qk_norm or context.rotation is not None or self.value_mix is not None):
+        if context.rotation is None and self.value_mix is None:
             return qkv
         qk, v = qkv.split([self.heads + self.key_heads, self.key_heads], 2)
-        if self.settings.qk_norm:
-            qk = normalize(qk, self.eps)
         if context.rotation is not None:
             qk = rotate(qk, context.rotation)
         if self.value_mix is not None:

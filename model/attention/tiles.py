@@ -20,12 +20,13 @@ class Tiles(NamedTuple):
     grad_kv: Tile
 
 
-# By head size rounded up to 64 or 128. The fastest of `benchmarks/tune.py` on an H200, on packed rows of 2048.
+# By head size rounded up to 64 or 128. The fastest on an H200, on packed rows of 2048: see benchmarks/tune.py.
 HOPPER = {
     64: Tiles(Tile(64, 32, 4, 3), Tile(64, 32, 4, 3), Tile(32, 64, 4, 3)),
     128: Tiles(Tile(64, 32, 4, 3), Tile(128, 32, 8, 3), Tile(32, 64, 4, 3)),
 }
-SAFE = Tiles(Tile(64, 32, 4, 2), Tile(64, 32, 4, 2), Tile(32, 64, 4, 2))  # within 99 KiB at heads of 128
+# At heads of 128 these take under 64 KiB of shared memory, and fit the registers of sm_86.
+SAFE = Tiles(Tile(64, 32, 8, 2), Tile(64, 16, 4, 2), Tile(32, 64, 8, 2))
 
 
 def triton_tiles(device: torch.device, dtype: torch.dtype, head_dim: int) -> Tiles:

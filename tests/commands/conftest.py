@@ -29,7 +29,6 @@ SWITCHES = {
         **{"attention.alibi": False, "attention.rope_theta": 100.0, "attention.document_mask": False},
     },
     "learned slopes": {"attention.score_mod": {"_target_": "model.attention.score_mods.LearnedAlibi"}},
-    "qk norm": {"attention.qk_norm": True, "attention.rope_theta": 100.0},
     "value residual": {"attention.value_residual": True, "kv_heads": 1, "layers": 3},
 }
 SCORE_MOD = """

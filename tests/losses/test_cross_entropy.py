@@ -37,11 +37,11 @@ def compare(fast, plain, inputs, upstream):
 
 @PATHS
 @pytest.mark.parametrize("ignored", [0.0, 0.25, 1.0])
-@pytest.mark.parametrize(("vocab", "half"), [(301, False), (9001, True), (53249, True)])
+@pytest.mark.parametrize(("vocab", "half"), [(301, False), (9001, True), (50257, True), (53249, True)])
 def test_cross_entropy_under_an_upstream_gradient(path, ignored, vocab, half, device):
     inputs, targets = problem(
         device,
-        37 if vocab < 50000 else 5,
+        37 if vocab < 50000 or device.type == "cuda" else 5,
         vocab=vocab,
         ignored=ignored,
         dtype=half_precision(device) if half else torch.float32,

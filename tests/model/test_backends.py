@@ -107,6 +107,14 @@ def test_triton_kernels(seed, device):
     check("triton", replace(settings, attention=attention), ids, dtype, device, **options)
 
 
+@pytest.mark.gpu
+@pytest.mark.parametrize("name", ["triton", "flex"])
+def test_the_tiles_for_cards_with_little_shared_memory(name, monkeypatch):
+    monkeypatch.setattr("model.attention.tiles.is_hopper", lambda device: False)
+    monkeypatch.setattr("model.attention.tiles.shared_memory_kib", lambda device: 99)
+    check(name, config(2, 128), layout(randomness.Random(0), 2, 300), torch.bfloat16, CUDA)
+
+
 @pytest.mark.kernel
 def test_triton_skips_only_keys_that_do_not_count(device):
     settings = config(8, 32, {"softcap": 2.0, "order": "cap_then_alibi", "approx_tanh": False}, kv_heads=4)
