@@ -100,13 +100,13 @@ def mlp():
 
 
 def muon():
-    """One step over the blocks' matrices, launches included."""
+    """One step over the blocks' matrices."""
     shapes = [(3 * WIDTH, WIDTH), (WIDTH, WIDTH), (2 * HIDDEN, WIDTH), (WIDTH, HIDDEN)] * 12
     weights = [torch.nn.Parameter(torch.randn(shape, device="cuda")) for shape in shapes]
     for weight in weights:
         weight.grad = torch.randn_like(weight)
     optimizers = {"torch.optim.Muon": torch.optim.Muon(weights, 1e-3), "batched": Muon(weights, 1e-3)}
-    return {name: {"ms": wall_ms(optimizer.step)} for name, optimizer in optimizers.items()}
+    return {name: {"ms": kernel_ms(optimizer.step)} for name, optimizer in optimizers.items()}
 
 
 def norm():

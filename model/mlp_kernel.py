@@ -56,15 +56,18 @@ def backward_kernel(
     capped_up, up_slope = _cap(up, UP_CAP)
     sigmoid = tl.sigmoid(gate)
     opening = capped_gate * sigmoid
-    out = (opening * capped_up * OUT_SCALE).to(out_ptr.dtype.element_ty)
-    grad_gate = (upstream * capped_up * (gate_slope * sigmoid + opening * (1 - sigmoid))).to(grad_ptr.dtype.element_ty)
-    grad_up = (upstream * opening * up_slope).to(grad_ptr.dtype.element_ty)
+    out = opening * capped_up * OUT_SCALE
+    grad_gate = upstream * capped_up * (gate_slope * sigmoid + opening * (1 - sigmoid))
+    grad_up = upstream * opening * up_slope
 
     tl.store(grad_ptr + rows * (2 * WIDTH) + columns, grad_gate, inside)
     tl.store(grad_ptr + rows * (2 * WIDTH) + WIDTH + columns, grad_up, inside)
     if grad_transposed_ptr is None:
         tl.store(out_ptr + rows * WIDTH + columns, out, inside)
     else:
+        # ptxas 12.8 and 12.9 store garbage when one cast to fp8 feeds both a plain and a transposed store. A factor
+        # that the compiler cannot know to be 1 gives each its own cast.
+        one = tl.minimum(tokens, 1).to(tl.float32)
         tl.store(out_ptr + columns.to(tl.int64) * tokens + rows, out, inside)
-        tl.store(grad_transposed_ptr + columns.to(tl.int64) * tokens + rows, grad_gate, inside)
-        tl.store(grad_transposed_ptr + (WIDTH + columns).to(tl.int64) * tokens + rows, grad_up, inside)
+        tl.store(grad_transposed_ptr + columns.to(tl.int64) * tokens + rows, grad_gate * one, inside)
+        tl.store(grad_transposed_ptr + (WIDTH + columns).to(tl.int64) * tokens + rows, grad_up * one, inside)

@@ -1,5 +1,9 @@
 """The SiTU-GLU kernels, in half precision and in fp8."""
 
+import os
+import subprocess
+import sys
+
 import pytest
 import torch
 import torch.nn.functional as F
@@ -49,3 +53,21 @@ def test_fp8_stays_within_its_rounding_at_any_size_of_gradient(tokens, size, dev
     results = with_gradients(function, inputs, upstream * size)
     exact = with_gradients(plain_mlp((4.0, 25.0)), [x.double() for x in inputs], upstream * size)
     assert max(map(relative_error, results, exact)) < 0.1
+
+
+@pytest.mark.gpu
+def test_fp8_transposes_are_exact_under_tritons_own_assembler(tmp_path):
+    """A compile switches the process to PyTorch's newer ptxas, so only a run from a warm cache gets Triton's."""
+    program = """
+import torch
+from losses.kernel import fp8_softmax
+from model.mlp_fp8 import _activation, _gradients
+def same(a, b):
+    return torch.equal(a.view(torch.uint8), b.view(torch.uint8).T)
+x, rows = torch.randn(256, 4096, device="cuda", dtype=torch.bfloat16), torch.ones(256, device="cuda")
+grad, activation_t, grad_t = _gradients(x, x[:, :2048], 4.0, 25.0)
+assert same(grad, grad_t) and same(_activation(x, 4.0, 25.0), activation_t)
+assert same(fp8_softmax(x, rows.long(), rows, rows, grad_t), grad_t)
+"""
+    environment = {key: value for key, value in os.environ.items() if key != "TRITON_PTXAS_PATH"}
+    subprocess.run([sys.executable, "-c", program], env=environment | {"TRITON_CACHE_DIR": str(tmp_path)}, check=True)
