@@ -57,7 +57,9 @@ class Layer(nn.Module):
         attended = flex_attention(*(part.transpose(1, 2) for part in qkv.unbind(2)), capped_alibi(HEADS), mask)
         x = x + attended.transpose(1, 2).reshape(x.shape) @ self.out.bfloat16().T
         gate, up = (norm(x, self.norms[1]) @ self.gate_up.bfloat16().T).split(HIDDEN, -1)
-        return x + (torch.tanh(gate / 4) * torch.sigmoid(gate) * torch.tanh(up / 25) * 100) @ self.down.bfloat16().T
+        # With the caps folded into one factor, Inductor computes the gradient's two halves apart, each from scratch.
+        gate = torch.tanh(gate / 4) * 4 * torch.sigmoid(gate)
+        return x + (gate * 25 * torch.tanh(up / 25)) @ self.down.bfloat16().T
 
 
 @torch.compile(dynamic=False)
@@ -77,7 +79,7 @@ class Baseline(nn.Module):
         self.norm = torch.compile(norm, dynamic=False)
 
     def forward(self, inputs, targets, ids):
-        x, mask = F.embedding(inputs, self.table).bfloat16(), document_mask(ids)
+        x, mask = F.embedding(inputs, self.table).bfloat16(), document_mask(ids.int())
         for layer in self.layers:
             x = layer(x, mask)
         return whole_logits_loss(self.norm(x, self.final).view(-1, WIDTH), self.table, targets.view(-1))
