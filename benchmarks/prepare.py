@@ -42,8 +42,8 @@ def bare_batch_call(corpus, tokenizer, scratch):
     return lambda: (len(texts), sum(map(len, backend.encode_batch_fast(texts, add_special_tokens=False))))
 
 
-def datasets_map(corpus, tokenizer, scratch):
-    """From the same file to ids on disk, through the same tokenizer call."""
+def datasets_map(corpus, tokenizer, scratch, call="encode_batch"):
+    """From the same file to ids on disk, through the call that Transformers' tokenizers make."""
     os.environ["HF_HUB_OFFLINE"] = "1"
     import datasets
 
@@ -51,7 +51,7 @@ def datasets_map(corpus, tokenizer, scratch):
     backend = Tokenizer.from_file(tokenizer)
 
     def encode(batch):
-        ids = [each.ids for each in backend.encode_batch_fast(batch["text"], add_special_tokens=False)]
+        ids = [each.ids for each in getattr(backend, call)(batch["text"], add_special_tokens=False)]
         return {"ids": ids, "length": [len(each) for each in ids]}
 
     def work():
@@ -60,6 +60,11 @@ def datasets_map(corpus, tokenizer, scratch):
         return len(rows), sum(rows["length"][:])
 
     return work
+
+
+def tuned_map(corpus, tokenizer, scratch):
+    """The same through the call that we make, which leaves out the tokens' offsets."""
+    return datasets_map(corpus, tokenizer, scratch, "encode_batch_fast")
 
 
 def timed(contender, *arguments):
@@ -81,12 +86,12 @@ def measure(label, *call):
 
 
 def speed(corpus, tokenizer, scratch, rounds):
-    results = {contender: [] for contender in (capstan, bare_batch_call, datasets_map)}
+    results = {contender: [] for contender in (capstan, bare_batch_call, datasets_map, tuned_map)}
     for _ in range(rounds):
         for contender, runs in results.items():
             runs.append(measure(contender.__name__, contender, corpus, tokenizer, tempfile.mkdtemp(dir=scratch)))
     best = {contender: [min(column) for column in zip(*runs, strict=True)] for contender, runs in results.items()}
-    for other in (bare_batch_call, datasets_map):
+    for other in (bare_batch_call, datasets_map, tuned_map):
         wall, cpu, _ = (theirs / ours for theirs, ours in zip(best[other], best[capstan], strict=True))
         print(f"speed against {other.__name__}: {wall:.2f} x ({cpu:.2f} x by CPU time), best of {rounds}")
 

@@ -12,7 +12,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from model.mlp_kernel import backward_kernel, forward_kernel
+from model.mlp_kernel import situ_glu_backward_kernel, situ_glu_kernel
 from model.mlp_triton import TILE, launch, triton_mlp
 
 E4M3, E5M2, E4M3_MAX = torch.float8_e4m3fn, torch.float8_e5m2, 448.0
@@ -23,7 +23,7 @@ TRANSPOSING_TILE = (64, 64, 8)
 @torch.library.custom_op("capstan::situ_glu_fp8", mutates_args=())
 def _activation(gate_up: Tensor, gate_cap: float, up_cap: float) -> Tensor:
     out = _empty_activation(gate_up)
-    launch(forward_kernel, gate_up, (out,), (gate_cap, up_cap), E4M3_MAX / (gate_cap * up_cap), TILE)
+    launch(situ_glu_kernel, gate_up, (out,), (gate_cap, up_cap), E4M3_MAX / (gate_cap * up_cap), TILE)
     return out
 
 
@@ -31,7 +31,14 @@ def _activation(gate_up: Tensor, gate_cap: float, up_cap: float) -> Tensor:
 def _gradients(gate_up: Tensor, grad_out: Tensor, gate_cap: float, up_cap: float) -> tuple[Tensor, Tensor, Tensor]:
     """The gradient of `gate_up`, the activation transposed, and the gradient transposed."""
     outputs, scale = _empty_gradients(gate_up), E4M3_MAX / (gate_cap * up_cap)
-    launch(backward_kernel, gate_up, (grad_out.contiguous(), *outputs), (gate_cap, up_cap), scale, TRANSPOSING_TILE)
+    launch(
+        situ_glu_backward_kernel,
+        gate_up,
+        (grad_out.contiguous(), *outputs),
+        (gate_cap, up_cap),
+        scale,
+        TRANSPOSING_TILE,
+    )
     return outputs
 
 

@@ -32,7 +32,7 @@ def _tile(gate_up_ptr, tokens, WIDTH: tl.constexpr, ROWS: tl.constexpr, COLUMNS:
 
 
 @triton.jit
-def forward_kernel(
+def situ_glu_kernel(
     gate_up_ptr, out_ptr, tokens,
     WIDTH: tl.constexpr, GATE_CAP: tl.constexpr, UP_CAP: tl.constexpr, OUT_SCALE: tl.constexpr,
     ROWS: tl.constexpr, COLUMNS: tl.constexpr,
@@ -44,7 +44,7 @@ def forward_kernel(
 
 
 @triton.jit
-def backward_kernel(
+def situ_glu_backward_kernel(
     gate_up_ptr, grad_out_ptr, grad_ptr, out_ptr, grad_transposed_ptr, tokens,
     WIDTH: tl.constexpr, GATE_CAP: tl.constexpr, UP_CAP: tl.constexpr, OUT_SCALE: tl.constexpr,
     ROWS: tl.constexpr, COLUMNS: tl.constexpr,

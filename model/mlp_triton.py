@@ -7,7 +7,7 @@ import torch.nn.functional as F
 import triton
 from torch import Tensor
 
-from model.mlp_kernel import backward_kernel, forward_kernel
+from model.mlp_kernel import situ_glu_backward_kernel, situ_glu_kernel
 
 TILE = (2, 512, 4)  # rows, columns, warps
 
@@ -29,7 +29,7 @@ def launch(
 def situ_glu_forward(gate_up: Tensor, gate_cap: float, up_cap: float) -> Tensor:
     """[tokens, 2 * width] -> [tokens, width]. A cap of 0 is no cap."""
     out = _output(gate_up)
-    launch(forward_kernel, gate_up, (out,), (gate_cap, up_cap), 1.0, TILE)
+    launch(situ_glu_kernel, gate_up, (out,), (gate_cap, up_cap), 1.0, TILE)
     return out
 
 
@@ -37,7 +37,7 @@ def situ_glu_forward(gate_up: Tensor, gate_cap: float, up_cap: float) -> Tensor:
 def situ_glu_backward(gate_up: Tensor, grad_out: Tensor, gate_cap: float, up_cap: float) -> tuple[Tensor, Tensor]:
     """The gradient of `gate_up`, and the forward output once more."""
     grad, out = _gradient_and_output(gate_up)
-    launch(backward_kernel, gate_up, (grad_out.contiguous(), grad, out, None), (gate_cap, up_cap), 1.0, TILE)
+    launch(situ_glu_backward_kernel, gate_up, (grad_out.contiguous(), grad, out, None), (gate_cap, up_cap), 1.0, TILE)
     return grad, out
 
 

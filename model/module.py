@@ -49,7 +49,7 @@ class LanguageModel(LightningModule):
         paths = self.decoder.prepare(device, self.compute_dtype)
         self.paths = {**paths.describe(), "loss": self.loss.prepare(device, self.compute_dtype)}
         self._micro_step: Callable[..., Tensor] = self.micro_step
-        self._next_micro_step = self._micro_step
+        self._next_micro_step: Callable[..., Tensor] = self.micro_step
         if paths.cuda_graph and (self.decoder.config.cuda_graph is True or not self._backward_has_hooks()):
             # Recorded at the second step, when the optimizer's state exists and so counts in the peak memory.
             self._next_micro_step = GraphedStep(self.micro_step, self.decoder.parameters())

@@ -1,6 +1,6 @@
 # @package _global_
 # Learns visibly from the built-in corpus in about two minutes on two CPU cores. Needs no network and no account.
-total_tokens: 1_536_000
+total_tokens: 1_024_000
 
 model:
   layers: 2

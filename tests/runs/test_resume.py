@@ -11,6 +11,7 @@ from omegaconf import OmegaConf
 from callbacks.checkpoint_io import CheckpointError, read_checkpoint
 from capstan.config import compose, text_override
 from capstan.refusal import Refusal
+from model.attention.score_mods import LearnedAlibi
 from tests.runs.harness import assert_identical, column, meddle, rows, summary, weights
 from train import train
 
@@ -129,6 +130,14 @@ def test_moved_data_and_another_way_to_compute_the_same_model_are_accepted(runne
     assert_identical(
         runner.train("run", "resume=auto", f"data.path={moved}", "model.activation_checkpointing=true"), unbroken
     )
+
+
+def test_the_parameters_of_a_score_mod_train_and_survive_a_checkpoint(runner):
+    mod = ("model.attention.alibi=false", "+model.attention.score_mod._target_=model.attention.score_mods.LearnedAlibi")
+    key = "decoder.blocks.1.attention.score_mod.log_slopes"
+    midway = weights(runner.train_until(9, "stopped", *mod))[key].clone()
+    assert_identical(runner.train("stopped", *mod, "resume=auto"), runner.train("unbroken", *mod))
+    assert (midway != LearnedAlibi(2).log_slopes).all() and (midway != weights(runner.folder / "stopped")[key]).all()
 
 
 def test_a_longer_budget_extends_the_run_and_says_what_happens_to_the_schedule(runner, capsys):
