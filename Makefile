@@ -1,8 +1,9 @@
 PYTHON ?= python3
 BIN := .venv/bin
 READY := .venv/.ready
+unexport PYTHONDONTWRITEBYTECODE
 
-.PHONY: help setup train test test-kills test-gpu bench lint
+.PHONY: help setup train test test-kills test-slow test-gpu bench lint
 .DEFAULT_GOAL := help
 
 help: ## List the targets
@@ -10,19 +11,24 @@ help: ## List the targets
 
 setup: $(READY) ## Build .venv with the tried versions
 
+# Compiling every installed file takes minutes. One import compiles those that a run needs.
 $(READY): pyproject.toml constraints.txt
 	$(PYTHON) -m venv .venv
-	$(BIN)/python -m pip install --quiet --constraint constraints.txt --editable '.[dev]'
+	$(BIN)/python -m pip install --quiet --no-compile --constraint constraints.txt --editable '.[dev]'
+	$(BIN)/python -c 'import capstan.parts, wandb'
 	touch $@
 
 train: setup ## Train `tiny` on the CPU; ARGS='...' passes overrides
 	$(BIN)/python train.py $(ARGS)
 
 test: setup ## Run the tests that need no GPU
-	$(BIN)/python -m pytest -n 2 -m 'not gpu and not slow' $(ARGS)
+	$(BIN)/python -m pytest -n 2 --dist worksteal -m 'not gpu and not slow' $(ARGS)
 
 test-kills: setup ## Kill a run 20 times, and check that it ends bit-identical
 	$(BIN)/python -m pytest -m slow -rP --show-capture=stdout tests/runs/test_kills.py
+
+test-slow: setup ## Run those kills and the other tests that `make test` has no time for
+	$(BIN)/python -m pytest -n 2 -m slow $(ARGS)
 
 test-gpu: setup ## Run the kernel and GPU tests on a CUDA GPU
 	$(BIN)/python -c 'import sys, torch; torch.cuda.is_available() or sys.exit("make test-gpu needs a CUDA GPU")'

@@ -18,18 +18,20 @@ def sweep(runner, *overrides):
     return runner.spawn([*TRAIN, "-m", *runner.overrides("sweep", SHORT, *overrides)], cwd=RECIPE)
 
 
-def test_two_by_two_jobs_on_two_ranks_are_four_correct_runs_in_one_wandb_group(runner):
-    sweep(runner, "trainer.devices=2", "logger=wandb", "optim.lr=1e-3,4e-3", "seed=0,1").finish()
-    assert sorted(path.name for path in (runner.folder / "sweep").iterdir()) == ["0", "1", "2", "3", "multirun.yaml"]
-    ids = set()
-    for job, (lr, seed) in enumerate(itertools.product((0.001, 0.004), (0, 1))):
+@pytest.mark.parametrize("seeds", ["1", pytest.param("0,1", marks=pytest.mark.slow)])
+def test_jobs_on_two_ranks_are_correct_runs_in_one_wandb_group(runner, seeds):
+    sweep(runner, "trainer.devices=2", "logger=wandb", "optim.lr=1e-3,4e-3", f"seed={seeds}").finish()
+    jobs, ids = list(itertools.product((0.001, 0.004), seeds.split(","))), set()
+    assert {path.name for path in (runner.folder / "sweep").iterdir()} == {*map(str, range(len(jobs))), "multirun.yaml"}
+    for job, (lr, seed) in enumerate(jobs):
         run = runner.folder / f"sweep/{job}"
         assert_same_losses(run, runner.train(f"alone-{job}", SHORT, f"optim.lr={lr}", f"seed={seed}"))
         (session,) = wandb_sessions(run)
-        assert (session.name, session.group, session.exit_codes) == (f"optim.lr={lr},seed={seed}", "sweep", [0])
+        name = f"optim.lr={lr}" + f",seed={seed}" * ("," in seeds)
+        assert (session.name, session.group, session.exit_codes) == (name, "sweep", [0])
         assert [row["train/loss"] for row in session.history] == column(run, "train/loss")
         ids.add(session.id)
-    assert len(ids) == 4
+    assert len(ids) == len(jobs)
 
 
 def test_a_failed_job_is_reported_at_once_and_a_stopped_sweep_goes_on_where_it_was(runner):
