@@ -22,7 +22,7 @@ train: setup ## Train `tiny` on the CPU; ARGS='...' passes overrides
 	$(BIN)/python train.py $(ARGS)
 
 test: setup ## Run the tests that need no GPU
-	$(BIN)/python -m pytest -n 2 --dist worksteal -m 'not gpu and not slow' $(ARGS)
+	$(BIN)/python -m pytest -n 3 --dist worksteal -m 'not gpu and not slow' $(ARGS)
 
 test-kills: setup ## Kill a run 20 times, and check that it ends bit-identical
 	$(BIN)/python -m pytest -m slow -rP --show-capture=stdout tests/runs/test_kills.py

@@ -4,8 +4,6 @@ A child starts with no memory, compile state or W&B run from earlier jobs, and L
 from `sys.argv`, sees one job's overrides instead of the whole sweep.
 """
 
-import gc
-import importlib
 import json
 import math
 import os
@@ -56,17 +54,8 @@ def run_job(train: Callable[[DictConfig, Sequence[str]], float], cfg: DictConfig
     """Train one config and return its validation loss."""
     if HydraConfig.get().mode == RunMode.MULTIRUN:
         return _run_child(script, logs=bool(cfg.get("logger")))
-    _import_libraries()
     with refusals():
         return train(cfg, [sys.executable, *sys.argv])
-
-
-def _import_libraries() -> None:
-    """Their million objects live for good. Left to the collector, they cost seconds now and again at the exit."""
-    gc.disable()
-    importlib.import_module("lightning")
-    gc.freeze()
-    gc.enable()
 
 
 def _run_child(script: str, logs: bool) -> float:
