@@ -12,7 +12,7 @@ from pathlib import Path
 import torch
 
 from benchmarks.common import corpus_parser
-from benchmarks.runs import Case, run_in_turn, warm_up
+from benchmarks.runs import Case, chosen_cases, run_in_turn
 
 ONE_PASS = {"rows": 8, "steps": 1104, "validate_every": 100}
 SHORT = {"rows": 8, "steps": 420, "validate_every": 35}
@@ -48,15 +48,8 @@ def draw_chart(results, card, path):
 
 def main():
     parser = corpus_parser(__doc__)
-    parser.add_argument("--cases", nargs="+", choices=CASES, default=list(CASES), metavar="CASE", help=" ".join(CASES))
-    parser.add_argument("--warm", type=int, metavar="N", help="first fill the compile cache, N runs at a time")
     parser.add_argument("--chart", type=Path, help="the curves go beside it, as JSON")
-    options = parser.parse_args()
-    if not torch.cuda.is_available():
-        parser.error("needs a CUDA GPU")
-    cases = {name: CASES[name] for name in options.cases}
-    if options.warm:
-        warm_up(cases, options.corpus, options.warm)
+    options, cases = chosen_cases(parser, CASES, CASES)
 
     results = {}
     print("| case | bits per byte | seconds | compile seconds |\n" + "| --- " * 4 + "|")

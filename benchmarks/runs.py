@@ -8,6 +8,8 @@ from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass, replace
 from pathlib import Path
 
+import torch
+
 from benchmarks.common import corpus_settings
 from capstan.config import RECIPE, text_override
 
@@ -84,7 +86,15 @@ def run_in_turn(cases, corpus):
             yield run.name, result
 
 
-def warm_up(cases, corpus, at_a_time):
-    """Fill the compile cache with two steps of each case, several at a time."""
-    with ThreadPoolExecutor(at_a_time) as pool:
-        list(pool.map(lambda name: Run(name, replace(cases[name], steps=2), corpus).result(), cases))
+def chosen_cases(parser, cases, default):
+    """Parse the command line, and fill the compile cache if it asks. Returns the options and the cases to run."""
+    parser.add_argument("--cases", nargs="*", choices=cases, default=list(default), metavar="X", help=" ".join(cases))
+    parser.add_argument("--warm", type=int, metavar="N", help="first fill the compile cache, N runs at a time")
+    options = parser.parse_args()
+    if not torch.cuda.is_available():
+        parser.error("needs a CUDA GPU")
+    chosen = {name: cases[name] for name in options.cases}
+    if options.warm:
+        with ThreadPoolExecutor(options.warm) as pool:
+            list(pool.map(lambda name: Run(name, replace(cases[name], steps=2), options.corpus).result(), chosen))
+    return options, chosen

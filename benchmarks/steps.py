@@ -13,7 +13,7 @@ from pathlib import Path
 import torch
 
 from benchmarks.common import corpus_parser
-from benchmarks.runs import Case, run_in_turn, warm_up
+from benchmarks.runs import Case, chosen_cases, run_in_turn
 from capstan.config import RECIPE
 
 TRITON = "model.attention.backend=triton"
@@ -88,18 +88,9 @@ def draw_chart(results, card, path):
 
 def main():
     parser = corpus_parser(__doc__)
-    parser.add_argument(
-        "--cases", nargs="*", choices=CASES, default=list(HEADLINE), metavar="CASE", help=" ".join(CASES)
-    )
     parser.add_argument("--ops", action="store_true", help="also time single ops")
-    parser.add_argument("--warm", type=int, metavar="N", help="first fill the compile cache, N runs at a time")
     parser.add_argument("--chart", type=Path)
-    options = parser.parse_args()
-    if not torch.cuda.is_available():
-        parser.error("needs a CUDA GPU")
-    cases = {name: CASES[name] for name in options.cases}
-    if options.warm:
-        warm_up(cases, options.corpus, options.warm)
+    options, cases = chosen_cases(parser, CASES, HEADLINE)
 
     card, results = torch.cuda.get_device_name(), {}
     print(f"{card}, torch {torch.__version__}\n")
