@@ -26,8 +26,8 @@ from callbacks.trainer import RunTrainer
 from capstan.refusal import Refusal, require_integer
 from data import TextDataModule
 from losses import LinearCrossEntropy
+from model.hardware import DTYPES
 
-DTYPES = {"32-true": torch.float32, "bf16-mixed": torch.bfloat16, "16-mixed": torch.float16}
 _PRECISION_ALIASES = {"32": "32-true", "bf16": "bf16-mixed", "16": "16-mixed"}
 _STRATEGIES = ("auto", "ddp", "ddp_find_unused_parameters_true")
 

@@ -19,8 +19,8 @@ from losses.cross_entropy import default_path
 from model.attention.cache import KeyValueCache
 from model.attention.support import obstacle
 from model.generation import feed
+from model.hardware import DTYPES
 
-DTYPES = {"32-true": torch.float32, "bf16-mixed": torch.bfloat16, "16-mixed": torch.float16}
 FAST_BACKENDS = ("triton", "flex")  # Flex comes second because it must be compiled
 BATCH_TOKENS = {"cpu": 2048, "cuda": 16384}
 POSITION_BINS = 40

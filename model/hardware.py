@@ -4,6 +4,9 @@ import importlib.util
 
 import torch
 
+# The compute dtype of each precision, by its name in Lightning.
+DTYPES = {"32-true": torch.float32, "bf16-mixed": torch.bfloat16, "16-mixed": torch.float16}
+
 
 def triton_obstacle(device: torch.device) -> str | None:
     """Why Triton kernels cannot run on `device`, as a clause, or None if they can."""
