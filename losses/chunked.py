@@ -30,6 +30,10 @@ def head_pass(
         from losses.fp8 import fp8_head_pass
 
         return fp8_head_pass(states, weight, targets, row_weights, z, chunk_rows)
+    if path == "triton fused" and row_weights is not None:
+        from losses.fused import fused_head_pass
+
+        return fused_head_pass(states, weight, targets, row_weights, z, chunk_rows)
     lse, picked, grad_states, grad_weight = outputs = _outputs(states, weight, targets, row_weights)
     gradient = softmax_gradient
     if path != "torch":
@@ -47,7 +51,7 @@ def head_pass(
             )
             if row_weights is not None:
                 torch.mm(logits, weight, out=grad_states[rows])
-                _add_product(grad_weight, logits.T, x)
+                add_product(grad_weight, logits.T, x)
     return outputs
 
 
@@ -62,9 +66,9 @@ def _outputs(
     return lse, picked, states.new_empty(states.shape), lse.new_zeros(weight.shape)
 
 
-def _add_product(total: Tensor, a: Tensor, b: Tensor) -> None:
-    """total += a @ b, summed in total's dtype. Summed in bf16, the error would grow with the number of chunks."""
+def add_product(total: Tensor, a: Tensor, b: Tensor, keep: bool = True) -> None:
+    """total = total * keep + a @ b, in total's dtype. Summed in bf16, the error would grow with each chunk."""
     if a.is_cuda and a.dtype != total.dtype:
-        torch.addmm(total, a, b, out_dtype=total.dtype, out=total)
+        torch.addmm(total, a, b, out_dtype=total.dtype, beta=int(keep), out=total)
     else:
-        total.addmm_(a.to(total.dtype), b.to(total.dtype))
+        total.addmm_(a.to(total.dtype), b.to(total.dtype), beta=int(keep))

@@ -15,9 +15,11 @@ FP16_BOOST = 1024.0  # a probability of 1 / 50304 is below fp16's smallest norma
 HAS_TRITON = importlib.util.find_spec("triton") is not None
 
 
-def default_path(device: torch.device) -> str:
-    usable = device.type == "cuda" and HAS_TRITON and torch.cuda.get_device_capability(device) >= (7, 5)
-    return "triton" if usable else "torch"
+def default_path(device: torch.device, dtype: torch.dtype | None = None) -> str:
+    if device.type != "cuda" or not HAS_TRITON or torch.cuda.get_device_capability(device) < (7, 5):
+        return "torch"
+    hopper = torch.version.hip is None and torch.cuda.get_device_capability(device)[0] == 9
+    return "triton fused" if hopper and dtype == torch.bfloat16 else "triton"
 
 
 def _boost(states: Tensor) -> float:
@@ -26,7 +28,7 @@ def _boost(states: Tensor) -> float:
 
 def _scaled(grad_states: Tensor, grad_weight: Tensor, scale: Tensor) -> tuple[Tensor, Tensor]:
     # With no dimension, `scale` would be rounded to the states' dtype before the product.
-    return (grad_states * scale.view(1)).to(grad_states.dtype), grad_weight * scale
+    return torch.mul(grad_states, scale.view(1), out=torch.empty_like(grad_states)), grad_weight * scale
 
 
 class _LossSums(torch.autograd.Function):
@@ -108,7 +110,7 @@ def linear_cross_entropy(
     """
     states, targets, valid = _rows(states, targets, ignore_index)
     train = torch.is_grad_enabled() and (states.requires_grad or weight.requires_grad)
-    path = path or default_path(states.device)
+    path = path or default_path(states.device, states.dtype)
     sums = _LossSums.apply(states, weight, targets, valid, float(z_loss_coefficient), chunk_rows, path, train)
     divisor = valid.sum().clamp(min=1) if divisor is None else divisor
     return sums[0] / divisor, sums[1].detach() / divisor, sums[2].detach() / divisor
@@ -125,7 +127,7 @@ def linear_token_logprobs(
 ) -> Tensor:
     """`logits[target] - lse` in fp32, in the shape of `targets`, and 0 where they are ignored. Differentiable."""
     rows, flat_targets, valid = _rows(states, targets, ignore_index)
-    path = path or default_path(states.device)
+    path = path or default_path(states.device, states.dtype)
     return _TokenLogprobs.apply(rows, weight, flat_targets, valid, chunk_rows, path).view(targets.shape)
 
 
@@ -163,6 +165,8 @@ class LinearCrossEntropy(nn.Module):
                     "Set model.fp8=false loss.fp8=false."
                 )
             path = "triton fp8"
+        elif self.backend == "auto":
+            path = default_path(device, dtype)
         self.path = path
         return f"{path} (chunked)"
 

@@ -24,6 +24,8 @@ def pytest_runtest_setup(item):
         pytest.skip("needs a CUDA GPU")
     if item.get_closest_marker("kernel") and not importlib.util.find_spec("triton"):
         pytest.skip("needs Triton")
+    if item.get_closest_marker("hopper") and torch.cuda.is_available() and torch.cuda.get_device_capability()[0] != 9:
+        pytest.skip("needs a Hopper GPU, or none")
 
 
 @pytest.fixture
@@ -33,12 +35,20 @@ def device():
 
 
 @pytest.fixture
-def fp8_rounding(monkeypatch):
-    """The interpreter loses the carry when it rounds to fp8. Give it PyTorch's rounding, which is the GPU's."""
+def gpu_rounding(monkeypatch):
+    """The interpreter rounds wrongly to fp8 and bf16, and multiplies bf16 as integers. Make it do as a GPU does."""
+    import triton.language as tl
     from triton.runtime import interpreter
 
+    dtypes = {"fp8e4nv": torch.float8_e4m3fn, "fp8e5": torch.float8_e5m2, "bf16": torch.bfloat16, "fp32": torch.float32}
+    dot = interpreter.InterpreterBuilder.create_dot
+
     def convert(values, source, target, mode):
-        dtype = {"fp8e4nv": torch.float8_e4m3fn, "fp8e5": torch.float8_e5m2}[target.name]
-        return torch.tensor(values).to(dtype).view(torch.uint8).numpy()
+        converted = torch.tensor(values).view(dtypes[source.name]).to(dtypes[target.name])
+        return converted.view({1: torch.uint8, 2: torch.int16, 4: torch.int32}[converted.itemsize]).numpy()
+
+    def wide_dot(builder, a, b, *rest):
+        return dot(builder, builder.cast_impl(a, tl.float32), builder.cast_impl(b, tl.float32), *rest)
 
     monkeypatch.setattr(interpreter, "_convert_float", convert)
+    monkeypatch.setattr(interpreter.InterpreterBuilder, "create_dot", wide_dot)

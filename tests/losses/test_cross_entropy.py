@@ -137,7 +137,7 @@ def test_fp16_keeps_the_gradient_of_unlikely_tokens(path, device):
 
 
 @pytest.mark.kernel
-def test_fp8_stays_within_its_rounding(device, fp8_rounding):
+def test_fp8_stays_within_its_rounding(device, gpu_rounding):
     """Logits of size 2 from two e4m3 factors are off by about 0.075, and so, relatively, is each probability."""
     inputs, targets = problem(device, 150, 400, 48, dtype=torch.bfloat16 if device.type == "cuda" else torch.float32)
     upstream = torch.tensor(3.0, device=device)
