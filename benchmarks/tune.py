@@ -3,6 +3,7 @@
 python -m benchmarks.tune CORPUS [--head-dim 128]
 """
 
+import itertools
 from functools import partial
 
 import torch
@@ -42,13 +43,12 @@ def main():
     }
     for name, kernel in kernels.items():
         times, by_key = {}, name == "grad_kv"
-        for own, other, warps in SHAPES:
-            for stages in STAGES:
-                tile = Tile(other, own, warps, stages) if by_key else Tile(own, other, warps, stages)
-                try:
-                    times[tile] = kernel_ms(partial(launch_all, kernel, lasts if by_key else firsts, tile)) / LAYOUTS
-                except OutOfResources:
-                    print(f"{name} {tile} does not fit this card")
+        for (own, other, warps), stages, held in itertools.product(SHAPES, STAGES, (False, True)):
+            tile = Tile(*((other, own) if by_key else (own, other)), warps, stages, held)
+            try:
+                times[tile] = kernel_ms(partial(launch_all, kernel, lasts if by_key else firsts, tile)) / LAYOUTS
+            except OutOfResources:
+                print(f"{name} {tile} does not fit this card")
         for tile in sorted(times, key=times.get)[:3]:
             print(f"{name} {tile} {times[tile]:.3f} ms", flush=True)
 

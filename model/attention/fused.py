@@ -1,5 +1,6 @@
 """The `triton` backend: the kernels of fused_kernel.py as a differentiable custom op."""
 
+import math
 from typing import Any, NamedTuple
 
 import torch
@@ -16,6 +17,7 @@ from model.hardware import is_nvidia
 
 # e^60, summed over any row and multiplied by values, stays far inside the range that fp32 and bf16 share.
 LARGEST_CAP_WITHOUT_MAX = 60
+ROWS_IN_FLIGHT = 4  # few enough that their keys stay in the L2 cache, and enough to even out the work
 
 
 class Shape(NamedTuple):
@@ -43,6 +45,12 @@ def _per_query(x: Tensor, length: int, tokens: int) -> TensorDescriptor:
     return TensorDescriptor(x, [len(x), length], [x.shape[1], 1], [1, tokens])
 
 
+def _grid(qkv: Tensor, heads: int, tokens: int) -> tuple[int, int, int]:
+    rows, length = qkv.shape[:2]
+    together = math.gcd(rows, ROWS_IN_FLIGHT)
+    return together * heads, triton.cdiv(length, tokens), rows // together
+
+
 def _constants(qkv: Tensor, shape: Shape, tile: Tile) -> dict[str, Any]:
     return {
         "HEADS": shape.heads,
@@ -55,15 +63,16 @@ def _constants(qkv: Tensor, shape: Shape, tile: Tile) -> dict[str, Any]:
         "APPROX": shape.approx_tanh and is_nvidia(qkv.device),
         "QUERIES": tile.queries,
         "KEYS": tile.keys,
+        "HELD": tile.held,
         "num_warps": tile.warps,
         "num_stages": tile.stages,
     }
 
 
 def launch_forward(qkv: Tensor, first: Tensor, out: Tensor, lse: Tensor, shape: Shape, tile: Tile) -> None:
-    rows, length = qkv.shape[:2]
+    length = qkv.shape[1]
     bounded = 0 < shape.cap <= LARGEST_CAP_WITHOUT_MAX and qkv.dtype != torch.float16
-    forward_kernel[rows * shape.heads, triton.cdiv(length, tile.queries)](
+    forward_kernel[_grid(qkv, shape.heads, tile.queries)](
         *(_tiled(qkv, tile.queries), _tiled(qkv, tile.keys), _tiled(out, tile.queries), lse, first, length),
         RUNNING_MAX=not bounded,
         **_constants(qkv, shape, tile),
@@ -74,9 +83,9 @@ def launch_grad_q(
     qkv: Tensor, first: Tensor, out: Tensor, lse: Tensor, grad_out: Tensor, delta: Tensor, grad: Tensor,
     shape: Shape, tile: Tile,
 ) -> None:  # fmt: skip
-    rows, length = qkv.shape[:2]
+    length = qkv.shape[1]
     by_query = (_tiled(x, tile.queries) for x in (out, grad_out, grad))
-    grad_q_kernel[rows * shape.heads, triton.cdiv(length, tile.queries)](
+    grad_q_kernel[_grid(qkv, shape.heads, tile.queries)](
         *(_tiled(qkv, tile.queries), _tiled(qkv, tile.keys), *by_query, lse, delta, first, length),
         **_constants(qkv, shape, tile),
     )
@@ -85,9 +94,9 @@ def launch_grad_q(
 def launch_grad_kv(
     qkv: Tensor, last: Tensor, lse: Tensor, grad_out: Tensor, delta: Tensor, grad: Tensor, shape: Shape, tile: Tile
 ) -> None:
-    rows, length = qkv.shape[:2]
+    length = qkv.shape[1]
     constants = _constants(qkv, shape, tile)
-    grad_kv_kernel[rows * constants["KEY_HEADS"], triton.cdiv(length, tile.keys)](
+    grad_kv_kernel[_grid(qkv, constants["KEY_HEADS"], tile.keys)](
         *(_tiled(qkv, tile.queries), _tiled(qkv, tile.keys), _tiled(grad_out, tile.queries), _tiled(grad, tile.keys)),
         *(_per_query(lse, length, tile.queries), _per_query(delta, length, tile.queries), last, length),
         **constants,

@@ -32,7 +32,7 @@ def _dot(a, b, total=None):
 
 
 @triton.jit
-def _tanh(x, APPROX: tl.constexpr):
+def tanh(x, APPROX: tl.constexpr):
     if APPROX:
         return tl.inline_asm_elementwise("tanh.approx.f32 $0, $1;", "=f,f", [x], tl.float32, is_pure=True, pack=1)
     else:
@@ -57,7 +57,7 @@ def _scores(
         x = dots * (SCALE / CAP)
         if ALIBI and BIAS_INSIDE:
             x += _bias(down, across, slope * (1 / CAP))
-        y = _tanh(x, APPROX)
+        y = tanh(x, APPROX)
         scores, derivative = y * (CAP * LOG2E), 1 - y * y
     else:
         scores, derivative = dots * (SCALE * LOG2E), 1.0
@@ -87,23 +87,44 @@ def _within(offsets, lowest, highest):
 
 
 @triton.jit
+def _row_and_head(HEADS: tl.constexpr):
+    """The grid is [the heads of a few rows, tiles, groups of rows]."""
+    both = tl.program_id(2) * tl.num_programs(0) + tl.program_id(0)
+    return both // HEADS, both % HEADS
+
+
+@triton.jit
+def _query_tile(first_ptr, length, reach, QUERIES: tl.constexpr):
+    """This program's queries from start to stop, each one's first key, and the earliest and the latest of those."""
+    start = (tl.num_programs(1) - 1 - tl.program_id(1)) * QUERIES  # late queries have the most keys, and go first
+    stop, i = tl.minimum(start + QUERIES, length), start + tl.arange(0, QUERIES)
+    earliest = tl.maximum(tl.load(first_ptr + start), start - reach)
+    return start, stop, tl.load(first_ptr + i, i < length, length), earliest, tl.load(first_ptr + stop - 1)
+
+
+@triton.jit
+def _hold(x, HELD: tl.constexpr):
+    """Triton leaves a loaded tile in shared memory and a product's result in registers, so multiply by the identity."""
+    if HELD:
+        index = tl.arange(0, x.shape[0])
+        x = _dot(tl.where(index[:, None] == index[None, :], 1.0, 0.0), x).to(x.dtype)
+    return x
+
+
+@triton.jit
 def forward_kernel(
     queries, keys, out, lse_ptr, first_ptr, length,
     HEADS: tl.constexpr, KEY_HEADS: tl.constexpr, CHANNELS: tl.constexpr,
     SCALE: tl.constexpr, CAP: tl.constexpr, ALIBI: tl.constexpr, CAP_FIRST: tl.constexpr, APPROX: tl.constexpr,
-    RUNNING_MAX: tl.constexpr, QUERIES: tl.constexpr, KEYS: tl.constexpr,
+    RUNNING_MAX: tl.constexpr, QUERIES: tl.constexpr, KEYS: tl.constexpr, HELD: tl.constexpr,
 ):  # fmt: skip
-    row, head = tl.program_id(0) // HEADS, tl.program_id(0) % HEADS
-    start = (tl.num_programs(1) - 1 - tl.program_id(1)) * QUERIES  # late queries have the most keys, and go first
+    row, head = _row_and_head(HEADS)
     key_head, slope = HEADS + head // (HEADS // KEY_HEADS), _slope(head, HEADS)
+    reach = _reach(slope, length, CAP, ALIBI, CAP_FIRST)
+    start, stop, first, earliest, latest = _query_tile(first_ptr + row * length, length, reach, QUERIES)
     i, offsets = start + tl.arange(0, QUERIES), tl.arange(0, KEYS).to(tl.float32)
-    stop = tl.minimum(start + QUERIES, length)
-    first_ptr += row * length
-    first = tl.load(first_ptr + i, i < length, length)
-    earliest = tl.maximum(tl.load(first_ptr + start), start - _reach(slope, length, CAP, ALIBI, CAP_FIRST))
-    latest = tl.load(first_ptr + stop - 1)
 
-    q = _load(queries, row, head, start)
+    q = _hold(_load(queries, row, head, start), HELD)
     total = tl.zeros([QUERIES, CHANNELS], tl.float32)
     mass = tl.zeros([QUERIES], tl.float32)
     peak = tl.full([QUERIES], -1e30 if RUNNING_MAX else 0.0, tl.float32)
@@ -137,20 +158,16 @@ def grad_q_kernel(
     queries, keys, out, grad_out, grad_qkv, lse_ptr, delta_ptr, first_ptr, length,
     HEADS: tl.constexpr, KEY_HEADS: tl.constexpr, CHANNELS: tl.constexpr,
     SCALE: tl.constexpr, CAP: tl.constexpr, ALIBI: tl.constexpr, CAP_FIRST: tl.constexpr, APPROX: tl.constexpr,
-    QUERIES: tl.constexpr, KEYS: tl.constexpr,
+    QUERIES: tl.constexpr, KEYS: tl.constexpr, HELD: tl.constexpr,
 ):  # fmt: skip
     """Also leaves delta = sum(out * grad_out) for `grad_kv_kernel`."""
-    row, head = tl.program_id(0) // HEADS, tl.program_id(0) % HEADS
-    start = (tl.num_programs(1) - 1 - tl.program_id(1)) * QUERIES  # late queries have the most keys, and go first
+    row, head = _row_and_head(HEADS)
     key_head, slope = HEADS + head // (HEADS // KEY_HEADS), _slope(head, HEADS)
+    reach = _reach(slope, length, CAP, ALIBI, CAP_FIRST)
+    start, stop, first, earliest, latest = _query_tile(first_ptr + row * length, length, reach, QUERIES)
     i, offsets = start + tl.arange(0, QUERIES), tl.arange(0, KEYS).to(tl.float32)
-    stop = tl.minimum(start + QUERIES, length)
-    first_ptr += row * length
-    first = tl.load(first_ptr + i, i < length, length)
-    earliest = tl.maximum(tl.load(first_ptr + start), start - _reach(slope, length, CAP, ALIBI, CAP_FIRST))
-    latest = tl.load(first_ptr + stop - 1)
 
-    q = _load(queries, row, head, start)
+    q = _hold(_load(queries, row, head, start), HELD)
     upstream = _load(grad_out, row, head, start)
     result = _load(out, row, head, start)
     delta = tl.sum(result.to(tl.float32) * upstream.to(tl.float32), 1)
@@ -176,18 +193,19 @@ def grad_kv_kernel(
     queries, keys, grad_out, grad_qkv, lses, deltas, last_ptr, length,
     HEADS: tl.constexpr, KEY_HEADS: tl.constexpr, CHANNELS: tl.constexpr,
     SCALE: tl.constexpr, CAP: tl.constexpr, ALIBI: tl.constexpr, CAP_FIRST: tl.constexpr, APPROX: tl.constexpr,
-    QUERIES: tl.constexpr, KEYS: tl.constexpr,
+    QUERIES: tl.constexpr, KEYS: tl.constexpr, HELD: tl.constexpr,
 ):  # fmt: skip
     """Works on transposed tiles, [keys, queries], so that no product needs a transpose in registers."""
     GROUP: tl.constexpr = HEADS // KEY_HEADS
-    row, key_head, start = tl.program_id(0) // KEY_HEADS, tl.program_id(0) % KEY_HEADS, tl.program_id(1) * KEYS
+    row, key_head = _row_and_head(KEY_HEADS)
+    start = tl.program_id(1) * KEYS
     j, offsets = start + tl.arange(0, KEYS), tl.arange(0, QUERIES)
     stop = tl.minimum(start + KEYS, length)
     last_ptr += row * length
     last = tl.load(last_ptr + j, j < length, -1)
     earliest, latest = tl.load(last_ptr + start), tl.load(last_ptr + stop - 1)
 
-    k = _load(keys, row, HEADS + key_head, start)
+    k = _hold(_load(keys, row, HEADS + key_head, start), HELD)
     v = _load(keys, row, HEADS + KEY_HEADS + key_head, start)
     grad_k, grad_v = tl.zeros([KEYS, CHANNELS], tl.float32), tl.zeros([KEYS, CHANNELS], tl.float32)
     for member in range(GROUP):

@@ -12,6 +12,7 @@ class Tile(NamedTuple):
     keys: int
     warps: int
     stages: int
+    held: bool = False  # the queries or keys that a program owns stay in registers
 
 
 class Tiles(NamedTuple):
@@ -22,8 +23,8 @@ class Tiles(NamedTuple):
 
 # By head size rounded up to 64 or 128. The fastest on an H200, on packed rows of 2048: see benchmarks/tune.py.
 HOPPER = {
-    64: Tiles(Tile(64, 32, 4, 3), Tile(64, 32, 4, 3), Tile(32, 64, 4, 3)),
-    128: Tiles(Tile(64, 32, 4, 3), Tile(128, 32, 8, 3), Tile(32, 64, 4, 3)),
+    64: Tiles(Tile(64, 64, 4, 3, True), Tile(64, 32, 4, 3), Tile(32, 64, 4, 3)),
+    128: Tiles(Tile(64, 32, 4, 3, True), Tile(64, 32, 4, 3, True), Tile(32, 64, 4, 3, True)),
 }
 # At heads of 128 these take under 64 KiB of shared memory, and fit the registers of sm_86.
 SAFE = Tiles(Tile(64, 32, 8, 2), Tile(64, 16, 4, 2), Tile(32, 64, 8, 2))

@@ -116,6 +116,14 @@ def test_the_tiles_for_cards_with_little_shared_memory(name, monkeypatch):
 
 
 @pytest.mark.kernel
+@pytest.mark.hopper
+def test_hoppers_tiles_on_several_groups_of_rows(device, monkeypatch, gpu_rounding):
+    monkeypatch.setattr("model.attention.tiles.is_hopper", lambda device: True)
+    settings = config(2, 128, kv_heads=1)
+    check("triton", settings, layout(randomness.Random(0), 6, 70), torch.bfloat16, device)
+
+
+@pytest.mark.kernel
 def test_triton_skips_only_keys_that_do_not_count(device):
     settings = config(8, 32, {"softcap": 2.0, "order": "cap_then_alibi", "approx_tanh": False}, kv_heads=4)
     check("triton", settings, torch.ones(1, 260, dtype=torch.long), torch.float32, device, scale=3.0)
