@@ -15,6 +15,7 @@ from torch import Tensor
 from model import Decoder
 from model.cuda_graph import GraphedStep
 from model.gradient_guard import GradientGuard
+from model.muon import muon_path
 from model.optim import DecoderOptimizer, OptimConfig
 
 
@@ -48,6 +49,8 @@ class LanguageModel(LightningModule):
         self.to(device)
         paths = self.decoder.prepare(device, self.compute_dtype)
         self.paths = {**paths.describe(), "loss": self.loss.prepare(device, self.compute_dtype)}
+        if self.optim.name == "muon":
+            self.paths["muon"] = muon_path(device)
         self._micro_step: Callable[..., Tensor] = self.micro_step
         self._next_micro_step: Callable[..., Tensor] = self.micro_step
         if paths.cuda_graph and (self.decoder.config.cuda_graph is True or not self._backward_has_hooks()):

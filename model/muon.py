@@ -8,23 +8,41 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from model.hardware import triton_obstacle
+from model.hardware import is_hopper, triton_obstacle
 
 NEWTON_SCHULZ = (3.4445, -4.7750, 2.0315)  # Keller Jordan's coefficients, as in torch.optim.Muon
-ITERATIONS = 5
+ROUNDS = (3, 2)  # five iterations. The Gram matrix's rounding errors grow twelvefold in each, so it is made afresh once
 
 
-def orthogonalize(updates: Tensor) -> Tensor:
-    """Push the singular values of each of [matrices, rows, columns] towards 1."""
-    tall = updates.shape[1] > updates.shape[2]
-    x = updates / torch.linalg.matrix_norm(updates, keepdim=True).clamp(min=1e-7)
-    a, b, c = NEWTON_SCHULZ
-    for _ in range(ITERATIONS):
-        gram = x.mT @ x if tall else x @ x.mT  # on the short side
-        polynomial = torch.baddbmm(gram, gram, gram, beta=b, alpha=c)
-        polynomial.diagonal(dim1=1, dim2=2).add_(a)
-        x = x @ polynomial if tall else polynomial @ x
+def symmetric_product(a: Tensor, b: Tensor, polynomial: tuple[float, float, float] | None = None) -> Tensor:
+    """a @ b.mT, which must be symmetric. With `polynomial`, the sum of the identity, a, and that, weighted by it."""
+    if polynomial is None:
+        return a @ b.mT
+    result = torch.baddbmm(a, a, b.mT, beta=polynomial[1], alpha=polynomial[2])
+    result.diagonal(dim1=1, dim2=2).add_(polynomial[0])
+    return result
+
+
+def orthogonalize(x: Tensor, symmetric: Callable[..., Tensor] = symmetric_product) -> Tensor:
+    """Push the singular values of each of [matrices, rows, columns] towards 1. They must be at most 1.
+
+    An iteration is x = p(gram) @ x, where gram = x @ x.T is taken on the short side. The next gram is p @ gram @ p, so
+    a round of iterations needs only two products with the long side. The rest are of polynomials in one matrix.
+    """
+    tall = x.shape[1] > x.shape[2]
+    for iterations in ROUNDS:
+        gram = symmetric(x.mT, x.mT) if tall else symmetric(x, x)
+        product = factor = symmetric(gram, gram, NEWTON_SCHULZ)
+        for _ in range(iterations - 1):
+            gram = symmetric(symmetric(factor, gram), factor)
+            factor = symmetric(gram, gram, NEWTON_SCHULZ)
+            product = symmetric(factor, product)
+        x = x @ product if tall else product @ x
     return x
+
+
+def muon_path(device: torch.device) -> str:
+    return "torch" if triton_obstacle(device) else "triton" if is_hopper(device) else "torch (compiled)"
 
 
 class Muon(torch.optim.Optimizer):
@@ -64,20 +82,22 @@ class Muon(torch.optim.Optimizer):
         taken = like.new_ones((), dtype=torch.bool) if self.found_inf is None else self.found_inf == 0
         grads = [weight.grad for weight in weights]
         momenta = [self.state[weight]["momentum_buffer"] for weight in weights]
-        advance, apply = _passes(like.device)
-        updates = orthogonalize(advance(grads, momenta, scale, taken, group["momentum"]))
+        advance, symmetric, apply = _passes(muon_path(like.device))
+        updates = orthogonalize(advance(grads, momenta, scale, taken, group["momentum"]), symmetric)
         rate = taken * group["lr"]  # a tensor, so that a new rate compiles nothing
         apply([weight.data for weight in weights], updates, rate, group["weight_decay"])
 
 
 def _advance(grads: list[Any], momenta: list[Tensor], scale: Tensor, taken: Tensor, momentum: float) -> Tensor:
-    """Move the momenta, and return the Nesterov directions stacked, in bf16 on a GPU."""
+    """Move the momenta, and return the Nesterov directions stacked, each of norm 1, in fp16 on a GPU."""
     directions = []
     for grad, average in zip(grads, momenta, strict=True):
         grad = torch.where(taken, grad / scale, average)
         average.lerp_(grad, 1 - momentum)
         directions.append(grad.lerp(average, momentum).to(torch.bfloat16 if grad.is_cuda else grad.dtype))
-    return torch.stack(directions)
+    stacked = torch.stack(directions).to(momenta[0].dtype)
+    unit = stacked / torch.linalg.matrix_norm(stacked, keepdim=True).clamp(min=1e-7)
+    return unit.half() if unit.is_cuda else unit
 
 
 def _apply(weights: list[Tensor], updates: Tensor, rate: Tensor, weight_decay: float) -> None:
@@ -87,8 +107,13 @@ def _apply(weights: list[Tensor], updates: Tensor, rate: Tensor, weight_decay: f
 
 
 @functools.cache
-def _passes(device: torch.device) -> tuple[Callable[..., Tensor], Callable[..., None]]:
-    """`_advance` and `_apply`, each compiled into one pass over the weights where the device allows."""
-    if triton_obstacle(device):
-        return _advance, _apply
-    return torch.compile(_advance, fullgraph=True, dynamic=False), torch.compile(_apply, fullgraph=True, dynamic=False)
+def _passes(path: str) -> tuple[Callable[..., Tensor], Callable[..., Tensor], Callable[..., None]]:
+    """`_advance`, `symmetric_product` and `_apply`. Compiled, the first and the last make few passes over memory."""
+    if path == "torch":
+        return _advance, symmetric_product, _apply
+    symmetric = symmetric_product
+    if path == "triton":
+        from model.muon_kernel import triton_symmetric_product as symmetric  # Triton exists on Linux only
+
+    compiled = torch.compile(fullgraph=True, dynamic=False)
+    return compiled(_advance), symmetric, compiled(_apply)

@@ -9,6 +9,7 @@ import torch
 from torch import Tensor
 
 from model import Decoder, SettingError
+from model.muon import Muon
 
 
 @dataclass(frozen=True)
@@ -107,8 +108,6 @@ class DecoderOptimizer(torch.optim.Optimizer):
 
         self.parts: list[torch.optim.Optimizer] = []
         if config.name == "muon":
-            from model.muon import Muon
-
             self.parts.append(Muon(matrices, config.lr, config.weight_decay, config.momentum))
         else:
             others = matrices + others

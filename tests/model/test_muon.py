@@ -1,7 +1,7 @@
 import pytest
 import torch
 
-from model.muon import Muon
+from model.muon import NEWTON_SCHULZ, Muon, orthogonalize
 from tests.accuracy import relative_error
 from tests.model.cases import CPU, CUDA
 
@@ -45,3 +45,31 @@ def test_scaled_gradients_and_skipped_steps_leave_no_trace(where):
         optimizer.grad_scale, optimizer.found_inf = torch.tensor(4.0**step, device=where), torch.zeros((), device=where)
 
     torch.testing.assert_close(train(Muon, where, disturb), train(Muon, where), atol=0, rtol=0)
+
+
+def newton_schulz(x):
+    a, b, c = NEWTON_SCHULZ
+    for _ in range(5):
+        gram = x @ x.mT
+        x = a * x + (b * gram + c * gram @ gram) @ x
+    return x
+
+
+@pytest.mark.kernel
+@pytest.mark.hopper
+@pytest.mark.parametrize("shape", [(2, 150, 201), (1, 300, 260), (3, 1, 7), (2, 40, 40)], ids=str)
+@pytest.mark.parametrize("decay", [0.0, 1.5])
+def test_the_fp16_kernel_is_closer_to_the_exact_iteration_than_bf16_is(shape, decay, device):
+    """With `decay`, a few singular values dominate, as a gradient's do."""
+    from model.muon_kernel import triton_symmetric_product
+
+    u, values, v = torch.linalg.svd(torch.randn(shape, dtype=torch.float64), full_matrices=False)
+    x = u * (values * torch.arange(1.0, values.shape[1] + 1) ** -decay)[:, None] @ v
+    x = (x / torch.linalg.matrix_norm(x, keepdim=True)).to(device)
+    exact = newton_schulz(x)
+    torch.testing.assert_close(orthogonalize(x), exact)
+    errors = [
+        relative_error(y, exact)
+        for y in (orthogonalize(x.half(), triton_symmetric_product), newton_schulz(x.bfloat16()))
+    ]
+    assert errors[0] < errors[1]

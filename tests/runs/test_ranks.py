@@ -36,6 +36,7 @@ sys.exit(max(task.wait() for task in tasks))
 
 def test_two_ranks_stopped_twice_end_identical(runner):
     settings = "trainer.devices=2", "model.attention.dropout=0.1", "data.batch_size=3", "data.num_workers=1"
+    settings += ("optim.name=muon",)  # AdamW has the embedding and the norms
     runner.start("unbroken", *settings).finish()
 
     # To the whole process group, loader workers included; then to rank 1 alone.
@@ -56,12 +57,12 @@ def test_two_torchrun_nodes_share_one_new_folder_and_match_one_rank(runner):
     for node in (0, 1):
         torchrun = ["-m", "torch.distributed.run", "--nnodes=2", "--nproc-per-node=1", f"--node-rank={node}"]
         torchrun += ["--master-addr=127.0.0.1", f"--master-port={port}"]
-        overrides = runner.overrides("", "trainer.num_nodes=2", "run_dir=runs/${now:%S_%f}")
+        overrides = runner.overrides("", "trainer.num_nodes=2", "optim.name=muon", "run_dir=runs/${now:%S_%f}")
         nodes.append(runner.spawn([sys.executable, *torchrun, TRAIN[1], *overrides]))
     for node in nodes:
         node.finish()
     (run,) = (runner.folder / "runs").iterdir()
-    print(f"two ranks differ from one by {assert_same_losses(run, runner.train('alone')):.1e}")
+    print(f"two ranks differ from one by {assert_same_losses(run, runner.train('alone', 'optim.name=muon')):.1e}")
 
 
 def test_the_sbatch_script_requeues_and_goes_on_with_the_same_tokens(runner):
