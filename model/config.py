@@ -34,6 +34,7 @@ class AttentionConfig:
     window: int | None = None
     rope_theta: float | None = None
     value_residual: bool = False
+    key_shift: bool = False
     score_mod: Mapping[str, Any] | None = None
     dropout: float | None = 0.0
     kernel_options: Mapping[str, Any] | None = None
@@ -42,7 +43,7 @@ class AttentionConfig:
         check = _Checker(self, "model.attention")
         check.one_of("backend", ATTENTION_BACKENDS)
         check.one_of("order", ORDERS)
-        check.flags("alibi", "approx_tanh", "document_mask", "value_residual")
+        check.flags("alibi", "approx_tanh", "document_mask", "value_residual", "key_shift")
         check.positive("softcap", "rope_theta", nullable=True)
         check.positive("chunk_size", "window", whole=True, nullable=True)
         if self.dropout is not None and not (type(self.dropout) in (int, float) and 0 <= self.dropout < 1):

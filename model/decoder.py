@@ -10,6 +10,7 @@ from torch.utils.checkpoint import checkpoint
 
 from model.attention.backend import Backend
 from model.attention.cache import KeyValueCache
+from model.attention.key_shift import follows
 from model.attention.layer import Attention, Context
 from model.attention.mask import Mask
 from model.attention.reference import Reference
@@ -33,7 +34,7 @@ class Block(nn.Module):
     def forward(self, x: Tensor, context: Context, cache: KeyValueCache | None = None) -> tuple[Tensor, Tensor | None]:
         attended, values = self.attention(self.attention_norm.factored(x), context, cache)
         x = x + attended
-        return x + self.mlp(self.mlp_norm.factored(x)), values
+        return self.mlp(self.mlp_norm.factored(x), residual=x), values
 
 
 class Decoder(nn.Module):
@@ -81,7 +82,9 @@ class Decoder(nn.Module):
         turns = None
         if theta := self.config.attention.rope_theta:
             turns = rotation(document_ids, self.config.head_dim, theta, x.dtype)[:, :, -tokens.shape[1] :]
-        return x, Context(backend, backend.plan(self.mask(document_ids, alone), tokens), turns)
+        mask = self.mask(document_ids, alone)
+        shift = follows(mask.document_ids) if self.config.attention.key_shift else None  # type: ignore[arg-type]
+        return x, Context(backend, backend.plan(mask, tokens), turns, follows=shift)
 
     def forward(
         self,

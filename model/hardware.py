@@ -27,6 +27,11 @@ def is_hopper(device: torch.device) -> bool:
     return is_nvidia(device) and torch.cuda.get_device_capability(device)[0] == 9
 
 
+def multiprocessors(device: torch.device) -> int:
+    """Triton's interpreter gets two."""
+    return torch.cuda.get_device_properties(device).multi_processor_count if device.type == "cuda" else 2
+
+
 def shared_memory_kib(device: torch.device) -> int:
     """The most shared memory that one thread block can have."""
     return getattr(torch.cuda.get_device_properties(device), "shared_memory_per_block_optin", 65536) // 1024

@@ -8,8 +8,8 @@ from torch import Tensor, nn
 from model.config import DecoderConfig
 from model.linear import Linear, Normed
 
-# (x, gate-and-up weight, down weight, gate cap, up cap) -> output
-FusedMLP = Callable[[Tensor, Tensor, Tensor, float | None, float | None], Tensor]
+# (residual, x, gate-and-up weight, down weight, gate cap, up cap) -> residual + MLP(x)
+FusedMLP = Callable[[Tensor, Tensor, Tensor, Tensor, float | None, float | None], Tensor]
 
 
 def cap(x: Tensor, limit: float | None) -> Tensor:
@@ -36,12 +36,18 @@ class MLP(nn.Module):
             from model.mlp_triton import triton_mlp  # Triton exists on Linux only
 
             self.fused = triton_mlp
+        elif path == "triton fused":
+            from model.mlp_fused import fused_mlp
+
+            self.fused = fused_mlp
         elif path == "triton fp8":
             from model.mlp_fp8 import fp8_mlp
 
             self.fused = fp8_mlp
 
-    def forward(self, x: Normed) -> Tensor:
+    def forward(self, x: Normed, residual: Tensor) -> Tensor:
+        """residual + MLP(x). The sum is taken here because a matrix product can do it on the way."""
         if self.fused is None:
-            return self.down(situ_glu(self.gate_up(*x), self.gate_cap, self.up_cap))
-        return self.fused(x.values, self.gate_up.scaled_weight(x.gain), self.down.weight, self.gate_cap, self.up_cap)
+            return residual + self.down(situ_glu(self.gate_up(*x), self.gate_cap, self.up_cap))
+        weights = self.gate_up.scaled_weight(x.gain), self.down.weight
+        return self.fused(residual, x.values, *weights, self.gate_cap, self.up_cap)

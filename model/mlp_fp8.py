@@ -91,11 +91,13 @@ class _MLP(torch.autograd.Function):
         )
 
 
-def fp8_mlp(x: Tensor, gate_up: Tensor, down: Tensor, gate_cap: float | None, up_cap: float | None) -> Tensor:
+def fp8_mlp(
+    residual: Tensor, x: Tensor, gate_up: Tensor, down: Tensor, gate_cap: float | None, up_cap: float | None
+) -> Tensor:
     """Without gradients it runs in x's dtype, so that validation scores the weights as a checkpoint's user will."""
     if not torch.is_grad_enabled():
-        return triton_mlp(x, gate_up, down, gate_cap, up_cap)
+        return triton_mlp(residual, x, gate_up, down, gate_cap, up_cap)
     assert gate_cap and up_cap
     rows = x.flatten(0, -2)
     padded = F.pad(rows, (0, 0, 0, -len(rows) % 16)) if len(rows) % 16 else rows
-    return _MLP.apply(padded, gate_up, down, float(gate_cap), float(up_cap))[: len(rows)].view(x.shape)
+    return residual + _MLP.apply(padded, gate_up, down, float(gate_cap), float(up_cap))[: len(rows)].view(x.shape)

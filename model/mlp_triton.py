@@ -67,6 +67,9 @@ class _GateAndProject(torch.autograd.Function):
         return grad_gate_up, grad.T @ activation, None, None
 
 
-def triton_mlp(x: Tensor, gate_up: Tensor, down: Tensor, gate_cap: float | None, up_cap: float | None) -> Tensor:
+def triton_mlp(
+    residual: Tensor, x: Tensor, gate_up: Tensor, down: Tensor, gate_cap: float | None, up_cap: float | None
+) -> Tensor:
     hidden = F.linear(x.flatten(0, -2), gate_up.to(x.dtype))
-    return _GateAndProject.apply(hidden, down.to(x.dtype), float(gate_cap or 0), float(up_cap or 0)).view(x.shape)
+    caps = float(gate_cap or 0), float(up_cap or 0)
+    return residual + _GateAndProject.apply(hidden, down.to(x.dtype), *caps).view(x.shape)

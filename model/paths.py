@@ -10,7 +10,7 @@ from model.attention.reference import Reference
 from model.attention.score_mods import build_score_mod
 from model.attention.support import choose_attention
 from model.config import DecoderConfig, SettingError
-from model.hardware import is_nvidia, triton_obstacle
+from model.hardware import is_hopper, is_nvidia, triton_obstacle
 
 
 @dataclass(frozen=True)
@@ -86,7 +86,10 @@ def _mlp(config: DecoderConfig, device: torch.device, dtype: torch.dtype, no_tri
     if settings.backend == "triton" and no_triton:
         raise SettingError(f"model.mlp.backend=triton needs Triton, {no_triton}.\nSet model.mlp.backend=auto.")
     if not config.fp8:
-        return "torch" if settings.backend == "torch" or no_triton else "triton"
+        if settings.backend == "torch" or no_triton:
+            return "torch"
+        fits = is_hopper(device) and dtype == torch.bfloat16 and config.width % 8 == settings.width % 8 == 0
+        return "triton fused" if settings.backend == "auto" and fits else "triton"
 
     needs = {
         "a GPU of compute capability 8.9 or more, and Triton": not no_triton

@@ -44,7 +44,7 @@ def probe(decoder: Decoder, tokens: Tensor, document_ids: Tensor) -> dict[str, T
             found[f"gates_near_cap/layer_{layer}"] = _mean(
                 (torch.tanh(gates / gate_cap).abs() > NEAR).float().mean(-1), real
             )
-        x = x + block.mlp(normed)
+        x = block.mlp(normed, residual=x)
     found["log_partition"] = _mean(decoder.logits(decoder.norm.forward(x)).float().logsumexp(-1), real)
     return found
 

@@ -26,8 +26,9 @@ def pretend(capability):
 
 
 def main(capability):
+    from losses.fused import fused_head_pass
     from losses.kernel import fp8_softmax, triton_softmax_gradient
-    from model import mlp_fp8, mlp_triton
+    from model import mlp_fp8, mlp_fused, mlp_triton, muon_kernel
     from model.attention import fused, tiles
 
     built, half = pretend(capability), {"dtype": torch.bfloat16}
@@ -45,6 +46,13 @@ def main(capability):
         mlp_fp8._activation(hidden, 4.0, 25.0)
         mlp_fp8._gradients(hidden, hidden[:, :2048], 4.0, 25.0)
         fp8_softmax(logits, per_row.long(), per_row, per_row, torch.empty(50304, 64, dtype=torch.float8_e5m2))
+    if capability == 90:
+        x, weight = torch.empty(64, 768, **half), torch.empty(4096, 768, **half)
+        fused_head_pass(x, weight[:4000], per_row.long(), per_row, 1e-4, 64)
+        muon_kernel.triton_symmetric_product(*[weight[None, :768].half()] * 2, (1.0, 2.0, 3.0))
+        with mock.patch.object(mlp_fused, "is_nvidia", return_value=True):
+            kept = mlp_fused.project_and_gate(x, weight, 4.0, 25.0)
+            mlp_fused.gate_up_gradient(x, weight.view(768, -1)[:, :2048], *kept, 4.0, 25.0)
     return built
 
 

@@ -16,4 +16,5 @@ def test_kernels_build(capability, shared_kib):
     command = [sys.executable, "-m", "tests.build_for_gpu", str(capability)]
     kernels = json.loads(subprocess.check_output(command, env=environment, cwd=Path(__file__).parents[1]))
     assert max(kernel["shared"] for kernel in kernels) <= shared_kib * 1024
-    assert [kernel["approx"] for kernel in kernels] == [True] * 3 + [False] * (len(kernels) - 3)
+    approximate = {"forward", "grad_q", "grad_kv"} | ({"activation", "gradient"} if capability == 90 else set())
+    assert {kernel["name"].removesuffix("_kernel") for kernel in kernels if kernel["approx"]} == approximate

@@ -35,6 +35,7 @@ CONFIG_NAMES = {
     "attention.rope_theta": "rope_base",
     "attention.dropout": "attention_dropout",
     "attention.value_residual": "value_residual",
+    "attention.key_shift": "key_shift",
 }
 # `document_mask` changes only how rows were packed in training. The other two are written out in `_config`.
 UNNAMED = {"attention.document_mask", "attention.score_mod", "vocab_size"}

@@ -34,6 +34,7 @@ DEFAULTS = {
     "rope_base": None,
     "attention_dropout": 0.0,
     "value_residual": False,
+    "key_shift": False,
     "use_cache": True,
 }
 
@@ -61,6 +62,7 @@ class Layout(NamedTuple):
     positions: Tensor  # [rows, 1, queries, 1]
     distances: Tensor  # [rows, 1, queries, keys]
     visible: Tensor  # [rows, 1, queries, keys]
+    previous: Tensor  # [rows, 1, keys, 1]: the column of the token before each, or its own at a text's start
 
 
 def lay_out(config: CapstanConfig, real: Tensor, position_ids: Tensor | None, queries: int) -> Layout:
@@ -77,7 +79,9 @@ def lay_out(config: CapstanConfig, real: Tensor, position_ids: Tensor | None, qu
         visible = visible & (i - j < config.window)
     if config.chunk_size:
         visible = visible & (i // config.chunk_size == j // config.chunk_size)
-    return Layout(i, (i - j).abs(), visible)
+    columns = torch.arange(real.shape[1], device=real.device)
+    before = (columns * real).cummax(1).values.roll(1, 1)
+    return Layout(i, (i - j).abs(), visible, torch.where(count > starts, before, columns)[:, None, :, None])
 
 
 class Norm(nn.Module):
@@ -154,6 +158,9 @@ class Attention(nn.Module):
             v = (v + self.value_mix * (first_values - v)).to(v.dtype)
         if cache is not None:
             k, v = cache.update(k, v, self.layer)
+        if config.key_shift:  # the second and fourth quarters of each key come from the token before
+            moves = torch.arange(self.head_dim, device=k.device) * 4 // self.head_dim % 2 == 1
+            k = torch.where(moves, k.take_along_dim(layout.previous, 2), k)
         k, v = (part.repeat_interleave(self.heads // self.key_heads, 1) for part in (k, v))
         weights = self.weigh(((q * self.head_dim**-0.5) @ k.mT).float(), layout)
         return self.out((weights.to(v.dtype) @ v).transpose(1, 2).flatten(2)), first_values

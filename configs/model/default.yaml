@@ -22,6 +22,7 @@ attention:
   window: null # attend only to the last this many tokens
   rope_theta: null # rotary embedding, with positions counted from each document's start
   value_residual: false # each layer mixes the first layer's values into its own
+  key_shift: false # half of each key's channels come from the token before it
   score_mod: null # your own nn.Module: {_target_: module.Class, ...its arguments}
   dropout: 0.0 # on the attention weights
   kernel_options: null # for Flex, in place of the built-in tiles
@@ -30,7 +31,7 @@ mlp:
   width: 2048
   gate_cap: 4.0
   up_cap: 25.0 # with both caps null, SiTU-GLU is SwiGLU
-  backend: auto # auto (triton on CUDA, else torch), triton, torch
+  backend: auto # auto (triton on CUDA, fused into the products on Hopper; else torch), triton (never fused), torch
 
 norm:
   eps: 1.0e-6

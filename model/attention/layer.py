@@ -7,6 +7,7 @@ from torch import Tensor, nn
 
 from model.attention.backend import Backend
 from model.attention.cache import KeyValueCache
+from model.attention.key_shift import shift_keys
 from model.attention.reference import Reference
 from model.attention.rope import rotate
 from model.attention.score_mods import build_score_mod
@@ -21,6 +22,7 @@ class Context(NamedTuple):
     plan: Any
     rotation: Tensor | None
     first_values: Tensor | None = None
+    follows: Tensor | None = None  # for the key shift
 
 
 class Attention(nn.Module):
@@ -36,24 +38,31 @@ class Attention(nn.Module):
     def project(self, x: Normed, context: Context) -> Tensor:
         """q, k and v side by side, as [rows, length, heads + 2 * key_heads, head_dim]."""
         qkv = self.qkv(*x).unflatten(-1, (-1, self.head_dim))
-        if context.rotation is None and self.value_mix is None:
+        if context.rotation is None and context.follows is None and self.value_mix is None:
             return qkv
-        qk, v = qkv.split([self.heads + self.key_heads, self.key_heads], 2)
+        q, k, v = qkv.split([self.heads, self.key_heads, self.key_heads], 2)
         if context.rotation is not None:
-            qk = rotate(qk, context.rotation)
+            q, k = rotate(q, context.rotation), rotate(k, context.rotation)
+        if context.follows is not None:
+            k = shift_keys(k, context.follows)
         if self.value_mix is not None:
             v = (v + self.value_mix * (context.first_values - v)).to(v.dtype)
-        return torch.cat([qk, v], 2)
+        return torch.cat([q, k, v], 2)
 
     def forward(self, x: Normed, context: Context, cache: KeyValueCache | None = None) -> tuple[Tensor, Tensor | None]:
         """The layer's output, and its values if later layers mix them into theirs."""
-        qkv, backend = self.project(x, context), context.backend
+        backend = context.backend
         dropout = (self.settings.dropout or 0.0) if self.training else 0.0
         if cache is None:
+            qkv = self.project(x, context)
             out = backend.attend(qkv, context.plan, self.score_mod, dropout)
         else:
             assert isinstance(backend, Reference)
+            qkv = self.project(x, context._replace(follows=None))  # the first new key needs the last cached one
             q, k, v = backend.split(qkv)
-            out = backend.attend_split(q, *cache.extend(k, v), context.plan, self.score_mod, dropout)
+            k, v = cache.extend(k, v)
+            if context.follows is not None:
+                k = shift_keys(k.transpose(1, 2), context.follows).transpose(1, 2)
+            out = backend.attend_split(q, k, v, context.plan, self.score_mod, dropout)
         shares_values = self.settings.value_residual and self.value_mix is None
         return self.out(out.flatten(2)), qkv[:, :, -self.key_heads :].contiguous() if shares_values else None

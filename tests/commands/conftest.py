@@ -30,6 +30,7 @@ SWITCHES = {
     },
     "learned slopes": {"attention.score_mod": {"_target_": "model.attention.score_mods.LearnedAlibi"}},
     "value residual": {"attention.value_residual": True, "kv_heads": 1, "layers": 3},
+    "key shift": {"attention.key_shift": True, "attention.rope_theta": 100.0, "kv_heads": 2},
 }
 SCORE_MOD = """
 from pathlib import Path

@@ -12,6 +12,7 @@ from omegaconf import OmegaConf
 from capstan.config import compose
 from losses import LinearCrossEntropy
 from model import Decoder, DecoderConfig
+from model.attention.key_shift import follows, shift_keys
 from model.attention.support import SUPPORT
 from model.flops import training_flops
 from model.probe import probe
@@ -30,11 +31,18 @@ def states_and_gradients(decoder, tokens, ids):
     return [states.detach(), torch.cat([weight.grad.flatten() for weight in decoder.parameters()])]
 
 
-def test_editing_a_document_changes_neither_its_neighbours_nor_its_past():
-    decoder, edited = Decoder(config()), TOKENS.clone()
-    edited[0, 9] += 1
+@pytest.mark.parametrize("key_shift", [False, True])
+def test_editing_a_document_changes_neither_its_neighbours_nor_its_past(key_shift):
+    decoder, edited = Decoder(config(attention={"key_shift": key_shift})), TOKENS.clone()
+    edited[0, [9, 15]] += 1
     changed = (decoder(TOKENS, IDS) != decoder(edited, IDS)).any(-1)[0]
     assert changed.nonzero().flatten().tolist() == list(range(9, 16))
+
+
+def test_the_key_shift_takes_two_quarters_from_the_token_before_within_a_document():
+    k = torch.arange(4.0)[None, :, None, None].expand(1, 4, 1, 8)
+    shifted = shift_keys(k, follows(torch.tensor([[1, 1, 2, 2]])))
+    assert shifted[0, :, 0].tolist() == [[0] * 8, [1, 1, 0, 0] * 2, [2] * 8, [3, 3, 2, 2] * 2]
 
 
 def test_without_the_document_mask_training_sees_across_documents():
@@ -43,7 +51,9 @@ def test_without_the_document_mask_training_sees_across_documents():
 
 
 @pytest.mark.parametrize(
-    "attention", [{}, {"chunk_size": 4}, {"window": 3}, {"rope_theta": 100.0}, {"document_mask": False}], ids=str
+    "attention",
+    [{}, {"chunk_size": 4}, {"window": 3}, {"rope_theta": 100.0}, {"document_mask": False}, {"key_shift": True}],
+    ids=str,
 )
 def test_alone_a_text_does_not_depend_on_its_place(attention):
     decoder = Decoder(config(attention=attention)).double()
@@ -129,6 +139,7 @@ def on_gpu(name, **settings):
         *(on_gpu(name) for name in SUPPORT if name != "reference"),
         on_gpu("flex", norm={"backend": "fla"}, attention={"rope_theta": 1e4}, activation_checkpointing=True),
         on_gpu("triton", compile=False),
+        on_gpu("triton", attention={"key_shift": True, "value_residual": True}),
     ],
     ids=lambda value: str(value) if isinstance(value, torch.device) else value["attention"]["backend"],
 )
@@ -173,7 +184,7 @@ def test_flops_count_the_matrices_and_the_pairs_that_the_mask_allows(attention):
 
 
 def test_the_probe_follows_the_forward_pass_and_sees_saturation():
-    decoder = Decoder(config(kv_heads=2, attention={"softcap": 5.0, "rope_theta": 100.0}))
+    decoder = Decoder(config(kv_heads=2, attention={"softcap": 5.0, "rope_theta": 100.0, "key_shift": True}))
     with torch.no_grad():
         decoder.blocks[1].attention.qkv.weight *= 30
         decoder.blocks[1].mlp.gate_up.weight *= 100

@@ -13,13 +13,17 @@ from tests.accuracy import assert_as_accurate, half_precision, relative_error, w
 
 
 def plain_mlp(caps):
-    return lambda x, gate_up, down: F.linear(situ_glu(F.linear(x, gate_up.to(x.dtype)), *caps), down.to(x.dtype))
+    def mlp(residual, x, gate_up, down):
+        return residual + F.linear(situ_glu(F.linear(x, gate_up.to(x.dtype)), *caps), down.to(x.dtype))
+
+    return mlp
 
 
 def tensors(tokens, width, hidden, device, dtype, gain=1.0):
-    x, upstream = torch.randn(2, 1, tokens, width, device=device).to(dtype)
+    residual, x, upstream = torch.randn(3, 1, tokens, width, device=device).to(dtype)
     gate_up = torch.randn(2 * hidden, width, device=device) * gain * width**-0.5
-    return [x, gate_up, torch.randn(width, hidden, device=device) * hidden**-0.5], upstream
+    down = torch.randn(width, hidden, device=device) * hidden**-0.5
+    return [residual * 0.1 * min(gain, 1) ** 2, x, gate_up, down], upstream  # the residual must hide no error
 
 
 def test_without_caps_it_is_swiglu():
@@ -41,8 +45,29 @@ def test_kernels(caps, tokens, hidden, gain, device):
 
 
 @pytest.mark.kernel
+@pytest.mark.hopper
+@pytest.mark.parametrize("caps", [(4.0, 25.0), (None, None), (1.0, None)])
+@pytest.mark.parametrize(
+    ("tokens", "width", "hidden", "gain"),
+    [(1, 8, 8, 1.0), (13, 136, 520, 0.1), (300, 24, 96, 60.0), (40, 64, 72, 1e-3)],
+)
+def test_fused_products(caps, tokens, width, hidden, gain, device, gpu_rounding):
+    """The backward pass divides by the gate's factor, so some gates are exactly 0, and some far below it."""
+    from model.mlp_fused import fused_mlp
+
+    inputs, upstream = tensors(tokens, width, hidden, device, torch.bfloat16, gain)
+    inputs[2][: hidden // 4] = 0
+    backend = "inductor" if device.type == "cuda" else "aot_eager"
+    torch.compiler.reset()
+    function = torch.compile(lambda *t: fused_mlp(*t, *caps), fullgraph=True, dynamic=False, backend=backend)
+    exact = with_gradients(plain_mlp(caps), [x.double() for x in inputs], upstream)
+    plain = with_gradients(plain_mlp(caps), inputs, upstream)
+    assert_as_accurate(with_gradients(function, inputs, upstream), plain, exact, torch.bfloat16)
+
+
+@pytest.mark.kernel
 @pytest.mark.parametrize(("tokens", "size"), [(77, 1.0), (256, 1e-7)])
-def test_fp8_stays_within_its_rounding_at_any_size_of_gradient(tokens, size, device, fp8_rounding):
+def test_fp8_stays_within_its_rounding_at_any_size_of_gradient(tokens, size, device, gpu_rounding):
     """e4m3 rounds by 2.7% RMS and e5m2 by 5.3%. Each result passes through at most six of one and one of the other."""
     from model.mlp_fp8 import fp8_mlp
 
@@ -71,3 +96,14 @@ assert same(fp8_softmax(x, rows.long(), rows, rows, grad_t), grad_t)
 """
     environment = {key: value for key, value in os.environ.items() if key != "TRITON_PTXAS_PATH"}
     subprocess.run([sys.executable, "-c", program], env=environment | {"TRITON_CACHE_DIR": str(tmp_path)}, check=True)
+
+
+@pytest.mark.gpu
+@pytest.mark.hopper
+def test_fused_products_with_many_tiles_to_a_program(device):
+    from model.mlp_fused import fused_mlp
+
+    (inputs, upstream), plain = tensors(5000, 768, 2048, device, torch.bfloat16), plain_mlp((4.0, 25.0))
+    results = with_gradients(lambda *t: fused_mlp(*t, 4.0, 25.0), inputs, upstream)
+    exact = with_gradients(plain, [x.double() for x in inputs], upstream)
+    assert_as_accurate(results, with_gradients(plain, inputs, upstream), exact, torch.bfloat16)

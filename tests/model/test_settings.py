@@ -85,7 +85,10 @@ def test_a_modern_card_gets_the_fast_paths(card):
         (["model.attention.backend=sdpa", "model.attention.softcap=null"], "sdpa/cudnn", "torch"),
     ]:
         paths = choose_paths(model_of("experiment=small", *overrides), CUDA, torch.bfloat16)
-        assert (paths.attention, paths.norm, paths.mlp) == (attention, norm, "triton")
+        assert (paths.attention, paths.norm, paths.mlp) == (attention, norm, "triton fused")
+    for overrides in ("model.mlp.backend=triton", "model.mlp.width=2047"):
+        assert choose_paths(model_of("experiment=small", overrides), CUDA, torch.bfloat16).mlp == "triton"
+    assert choose_paths(model_of("experiment=small"), CUDA, torch.float16).mlp == "triton"
     assert choose_paths(model_of("experiment=sdpa"), CUDA, torch.float32).attention == "sdpa/efficient"
 
 
