@@ -44,6 +44,13 @@ def norm(x, weight):
     return F.rms_norm(x.float(), (WIDTH,), weight + 1, 1e-6).bfloat16()
 
 
+def plain_mlp(residual, x, gate_up, down):
+    gate, up = (x @ gate_up.bfloat16().T).split(HIDDEN, -1)
+    # With the caps folded into one factor, Inductor computes the gradient's two halves apart, each from scratch.
+    gate = torch.tanh(gate / 4) * 4 * torch.sigmoid(gate)
+    return residual + (gate * 25 * torch.tanh(up / 25)) @ down.bfloat16().T
+
+
 class Layer(nn.Module):
     def __init__(self):
         super().__init__()
@@ -56,10 +63,7 @@ class Layer(nn.Module):
         qkv = (norm(x, self.norms[0]) @ self.qkv.bfloat16().T).view(rows, length, 3, HEADS, -1)
         attended = flex_attention(*(part.transpose(1, 2) for part in qkv.unbind(2)), capped_alibi(HEADS), mask)
         x = x + attended.transpose(1, 2).reshape(x.shape) @ self.out.bfloat16().T
-        gate, up = (norm(x, self.norms[1]) @ self.gate_up.bfloat16().T).split(HIDDEN, -1)
-        # With the caps folded into one factor, Inductor computes the gradient's two halves apart, each from scratch.
-        gate = torch.tanh(gate / 4) * 4 * torch.sigmoid(gate)
-        return x + (gate * 25 * torch.tanh(up / 25)) @ self.down.bfloat16().T
+        return plain_mlp(x, norm(x, self.norms[1]), self.gate_up, self.down)
 
 
 @torch.compile(dynamic=False)

@@ -1,6 +1,6 @@
 """Forward + backward of single ops at the sizes of `experiment=small`, beside what else could compute them.
 
-    python -m benchmarks.ops CORPUS [--only attention_128 attention_64 loss situ_glu norm muon]
+    python -m benchmarks.ops CORPUS [--only attention_128 attention_64 loss mlp norm muon]
 
 Prints one line of JSON: {op: {implementation: {"ms": ..., "extra_mib": ...}}}.
 """
@@ -12,7 +12,7 @@ from functools import partial
 import torch
 from torch.nn.attention.flex_attention import flex_attention
 
-from benchmarks.baseline import capped_alibi, document_mask, whole_logits_loss
+from benchmarks.baseline import capped_alibi, document_mask, plain_mlp, whole_logits_loss
 from benchmarks.common import batches_on_gpu, corpus_parser, kernel_ms, packed_text, wall_ms
 from losses import linear_cross_entropy
 from model import DecoderConfig
@@ -20,8 +20,9 @@ from model.attention.flex import Flex
 from model.attention.flex import flex_attention as tuned_flex_attention
 from model.attention.fused import Fused
 from model.attention.mask import Mask
-from model.mlp import situ_glu
-from model.mlp_triton import situ_glu_backward, situ_glu_forward
+from model.mlp_fp8 import fp8_mlp
+from model.mlp_fused import fused_mlp
+from model.mlp_triton import triton_mlp
 from model.muon import Muon
 from model.norm import rms_norm
 
@@ -33,6 +34,12 @@ HALF = {"device": "cuda", "dtype": torch.bfloat16}
 def both_ways(function, inputs, upstream=None):
     inputs = [x.detach().requires_grad_() for x in inputs]
     return torch.autograd.grad(function(*inputs), inputs, upstream)
+
+
+def our_paths():
+    """Those of the loss and the MLP that this card can run."""
+    capability = torch.cuda.get_device_capability()
+    return ["triton"] + ["triton fused"] * (capability[0] == 9) + ["triton fp8"] * (capability >= (8, 9))
 
 
 def attention(layouts, head_dim):
@@ -73,7 +80,7 @@ def loss(targets):
 
         liger = LigerFusedLinearCrossEntropyLoss(lse_square_scale=1e-4)
         contenders["Liger"] = lambda states, weight: liger(weight.bfloat16(), states, targets)
-    for path in ("triton", "triton fp8")[: 1 + (torch.cuda.get_device_capability() >= (8, 9))]:
+    for path in our_paths():
         contenders[path] = lambda *x, path=path: linear_cross_entropy(*x, targets, path=path)[0]
 
     results = {}
@@ -87,16 +94,16 @@ def loss(targets):
 
 
 def mlp():
-    gate_up, upstream = (torch.randn(ROWS * LENGTH, width, **HALF) for width in (2 * HIDDEN, HIDDEN))
-    compiled = torch.compile(lambda x: situ_glu(x, 4.0, 25.0))
-
-    def triton():
-        return situ_glu_forward(gate_up, 4.0, 25.0), situ_glu_backward(gate_up, upstream, 4.0, 25.0)
-
-    return {
-        "compiled": {"ms": kernel_ms(lambda: both_ways(compiled, [gate_up], upstream))},
-        "triton": {"ms": kernel_ms(triton)},
-    }
+    """With its six products, the weights' casts and the residual add. All are compiled."""
+    residual, x, upstream = (torch.randn(ROWS * LENGTH, WIDTH, **HALF) for _ in range(3))
+    weights = [torch.randn(shape, device="cuda") * 0.02 for shape in ((2 * HIDDEN, WIDTH), (WIDTH, HIDDEN))]
+    ours = {"triton": triton_mlp, "triton fused": fused_mlp, "triton fp8": fp8_mlp}
+    contenders = {"plain": plain_mlp} | {path: partial(ours[path], gate_cap=4.0, up_cap=25.0) for path in our_paths()}
+    results = {}
+    for name, function in contenders.items():
+        compiled = torch.compile(function, fullgraph=True, dynamic=False)
+        results[name] = {"ms": kernel_ms(partial(both_ways, compiled, [residual, x, *weights], upstream))}
+    return results
 
 
 def muon():
@@ -122,9 +129,7 @@ def norm():
 
 def main():
     parser = corpus_parser(__doc__)
-    parser.add_argument(
-        "--only", nargs="+", default=["attention_128", "attention_64", "loss", "situ_glu", "norm", "muon"]
-    )
+    parser.add_argument("--only", nargs="+", default=["attention_128", "attention_64", "loss", "mlp", "norm", "muon"])
     options = parser.parse_args()
     torch.manual_seed(0)
     batches = batches_on_gpu(packed_text(options.corpus, ROWS, LENGTH), LAYOUTS)
@@ -133,7 +138,7 @@ def main():
         "attention_128": lambda: attention(layouts, 128),
         "attention_64": lambda: attention(layouts, 64),
         "loss": lambda: loss(batches[0][1].flatten()),
-        "situ_glu": mlp,
+        "mlp": mlp,
         "norm": norm,
         "muon": muon,
     }

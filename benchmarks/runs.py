@@ -38,6 +38,11 @@ class Case:
     steps: int = 60
     validate_every: int = 0
 
+    def shortened(self):
+        """Enough to fill the compile cache, in little memory: all blocks after the first share a graph."""
+        overrides = None if self.overrides is None else f"{self.overrides} model.layers=2"
+        return replace(self, overrides=overrides, steps=2)
+
     def arguments(self, corpus, folder):
         if self.overrides is None:
             sizes = [f"--rows={self.rows}", f"--length={self.length}", f"--steps={self.steps}"]
@@ -96,5 +101,5 @@ def chosen_cases(parser, cases, default):
     chosen = {name: cases[name] for name in options.cases}
     if options.warm:
         with ThreadPoolExecutor(options.warm) as pool:
-            list(pool.map(lambda name: Run(name, replace(cases[name], steps=2), options.corpus).result(), chosen))
+            list(pool.map(lambda name: Run(name, cases[name].shortened(), options.corpus).result(), chosen))
     return options, chosen
