@@ -25,8 +25,8 @@ def fused_head_pass(
     """See `head_pass` in chunked.py."""
     (tokens, width), vocab = states.shape, len(weight)
     if padding := -width % 8:  # tensor descriptors step by 16 bytes
-        padded = (F.pad(x, (0, padding)) for x in (states, weight))
-        lse, picked, grad_states, grad_weight = fused_head_pass(*padded, targets, row_weights, z, chunk_rows)  # type: ignore[call-arg]
+        states, weight = F.pad(states, (0, padding)), F.pad(weight, (0, padding))
+        lse, picked, grad_states, grad_weight = fused_head_pass(states, weight, targets, row_weights, z, chunk_rows)
         return lse, picked, grad_states[:, :width].contiguous(), grad_weight[:, :width].contiguous()
 
     states, weight = states.contiguous(), weight.to(states.dtype).contiguous()
