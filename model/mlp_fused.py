@@ -60,10 +60,10 @@ def gate_up_gradient(
     return grad
 
 
-@torch.library.custom_op("capstan::add_projection", mutates_args=("total",))
-def _add_projection(total: Tensor, x: Tensor, weight: Tensor) -> None:
-    """In place, the sum costs no pass of its own. Inductor would copy `total` for a plain addmm."""
-    total.view(len(x), -1).addmm_(x, weight.T)
+@torch.library.custom_op("capstan::project_and_subtract", mutates_args=("total",))
+def _project_and_subtract(total: Tensor, x: Tensor, weight: Tensor) -> None:
+    """total = x @ weight.T - total. In place it costs no pass of its own; for a plain addmm, Inductor would copy."""
+    total.view(len(x), -1).addmm_(x, weight.T, beta=-1)
 
 
 @project_and_gate.register_fake
@@ -84,9 +84,10 @@ class _MLP(torch.autograd.Function):
         gate, activation = project_and_gate(x, gate_up, gate_cap, up_cap)
         ctx.save_for_backward(x, gate_up, down, gate, activation)
         ctx.caps = gate_cap, up_cap
-        total = residual.clone(memory_format=torch.contiguous_format)
-        _add_projection(total, activation, down)
-        return total  # in its final shape: Inductor would copy it to make a view
+        # Inductor has the norm's kernel write this. A clone it would drop, and then not fuse the norm with its input.
+        total = -residual.contiguous()
+        _project_and_subtract(total, activation, down)
+        return total  # no view of it: Inductor would copy, and torch 2.11 compiles an alias to a gradient of 0
 
     @staticmethod
     def backward(ctx: Any, grad: Tensor) -> tuple[Tensor, Tensor, Tensor, Tensor, None, None]:
