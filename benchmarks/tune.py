@@ -13,16 +13,16 @@ from benchmarks.common import batches_on_gpu, corpus_parser, kernel_ms, packed_t
 from benchmarks.ops import HALF, LAYOUTS, LENGTH, ROWS, WIDTH
 from model.attention import fused
 from model.attention.mask import Mask, last_queries
-from model.attention.tiles import Tile
+from model.attention.tiles import SAFE, Tile
 
 # (the tokens that a program owns, those that it walks over at a time, warps)
 SHAPES = [(64, 32, 4), (64, 64, 4), (128, 32, 4), (128, 32, 8), (128, 64, 8)]
 STAGES = (2, 3, 4)
 
 
-def launch_all(kernel, masks, tile):
-    for mask in masks:
-        kernel(mask, tile)
+def launch_all(kernel, tile):
+    for layout in range(LAYOUTS):
+        kernel(layout, tile)
 
 
 def main():
@@ -34,21 +34,30 @@ def main():
     lasts = [last_queries(first, LENGTH) for first in firsts]
     qkv, up = (torch.randn(ROWS, LENGTH, count, options.head_dim, **HALF) for count in (3 * heads, heads))
     shape = fused.Shape(heads, 50.0, alibi=True, cap_first=False, approx_tanh=True)
-    out, lse = fused.fused_attention(qkv, firsts[0], lasts[0], *shape)
-    delta, grad = torch.empty_like(lse), torch.empty_like(qkv)
+    saved = [fused.Saved(*fused.fused_attention(qkv, *bounds, *shape)) for bounds in zip(firsts, lasts, strict=True)]
+    spare = fused.Saved(*map(torch.zeros_like, saved[0]))
+    delta, grad = torch.empty_like(spare.lse), torch.zeros_like(qkv)
     kernels = {
-        "forward": lambda first, tile: fused.launch_forward(qkv, first, out, lse, shape, tile),
-        "grad_q": lambda first, tile: fused.launch_grad_q(qkv, first, out, lse, up, delta, grad, shape, tile),
-        "grad_kv": lambda last, tile: fused.launch_grad_kv(qkv, last, lse, up, delta, grad, shape, tile),
+        "forward": lambda n, tile: fused.launch_forward(qkv, firsts[n], spare, shape, tile),
+        "grad_q": lambda n, tile: fused.launch_grad_q(qkv, firsts[n], saved[n], up, delta, grad, shape, tile),
+        "grad_kv": lambda n, tile: fused.launch_grad_kv(qkv, lasts[n], saved[n], up, delta, grad, shape, tile),
     }
     for name, kernel in kernels.items():
-        times, by_key = {}, name == "grad_kv"
-        for (own, other, warps), stages, held in itertools.product(SHAPES, STAGES, (False, True)):
-            tile = Tile(*((other, own) if by_key else (own, other)), warps, stages, held)
+        result = spare.out if name == "forward" else grad
+        launch_all(kernel, getattr(SAFE, name))
+        times, expected = {}, result.float()
+        holds = [False, True] if name == "grad_q" else [False]
+        for (own, other, warps), stages, held in itertools.product(SHAPES, STAGES, holds):
+            tile = Tile(*((other, own) if name == "grad_kv" else (own, other)), warps, stages, held)
             try:
-                times[tile] = kernel_ms(partial(launch_all, kernel, lasts if by_key else firsts, tile)) / LAYOUTS
+                ms = kernel_ms(partial(launch_all, kernel, tile)) / LAYOUTS
             except OutOfResources:
                 print(f"{name} {tile} does not fit this card")
+                continue
+            if (result - expected).norm() < 0.01 * expected.norm():
+                times[tile] = ms
+            else:
+                print(f"{name} {tile} gives a wrong result")
         for tile in sorted(times, key=times.get)[:3]:
             print(f"{name} {tile} {times[tile]:.3f} ms", flush=True)
 

@@ -1,9 +1,10 @@
 """Compile every Triton kernel for a GPU that is not there: python -m tests.build_for_gpu 90
 
-Prints each kernel's shared memory, and whether it holds the approximate tanh, as JSON.
+Prints, as JSON, each kernel's shared memory and whether it holds the approximate tanh or a known miscompilation.
 """
 
 import json
+import re
 import sys
 from unittest import mock
 
@@ -23,6 +24,27 @@ def pretend(capability):
         run(self, *args, warmup=True, **options)
     )
     return built
+
+
+def overwrites_held_tile(kernel):
+    """Whether the registers that feed attention's first product also feed a later one, whose operand is transposed."""
+    products = re.findall(r"HGMMA\S+ R\d+, (R\d+), gdesc\[\w+\](\.tnspB)?", kernel.asm["sass"])
+    held = set()
+    for register, transposed in products:
+        if not transposed:
+            held.add(register)
+        elif register in held:
+            return True
+    return False
+
+
+def describe(kernel):
+    return {
+        "name": kernel.name,
+        "shared": kernel.metadata.shared,
+        "approx": "tanh.approx" in kernel.asm["ptx"],
+        "miscompiled": kernel.name == "grad_q_kernel" and overwrites_held_tile(kernel),
+    }
 
 
 def main(capability):
@@ -57,9 +79,4 @@ def main(capability):
 
 
 if __name__ == "__main__":
-    kernels = main(int(sys.argv[1]))
-    print(
-        json.dumps(
-            [{"name": k.name, "shared": k.metadata.shared, "approx": "tanh.approx" in k.asm["ptx"]} for k in kernels]
-        )
-    )
+    print(json.dumps([describe(kernel) for kernel in main(int(sys.argv[1]))]))

@@ -45,7 +45,7 @@ def triton_attention(case, t):
     qkv = torch.cat([q, t["k"], t["v"]], 1).transpose(1, 2)
     first = mask.first_keys(keys, keys, qkv.device)
     settings = (scoring.softcap or 0.0, scoring.alibi, scoring.order == "cap_then_alibi", False)
-    out, _ = fused_attention(qkv, first, last_queries(first, keys), heads, *settings)
+    out, *_ = fused_attention(qkv, first, last_queries(first, keys), heads, *settings)
     return {"out": out.transpose(1, 2)[:, :, keys - queries :]}
 
 

@@ -9,7 +9,7 @@ from torch import Tensor
 from triton.tools.tensor_descriptor import TensorDescriptor
 
 from model.attention.backend import Backend
-from model.attention.fused_kernel import forward_kernel, grad_kv_kernel, grad_q_kernel
+from model.attention.fused_kernel import SPAN, forward_kernel, grad_kv_kernel, grad_q_kernel
 from model.attention.mask import Mask, last_queries
 from model.attention.score_mods import ScoreMod
 from model.attention.tiles import Tile, triton_tiles
@@ -28,6 +28,14 @@ class Shape(NamedTuple):
     alibi: bool
     cap_first: bool
     approx_tanh: bool
+
+
+class Saved(NamedTuple):
+    """What the forward pass leaves. `out` is [rows, length, heads, head_dim]; the others have a row per head."""
+
+    out: Tensor
+    lse: Tensor  # in base 2
+    furthest: Tensor  # for each span of queries, the first key that counts
 
 
 def _channels(x: Tensor) -> int:
@@ -63,42 +71,41 @@ def _constants(qkv: Tensor, shape: Shape, tile: Tile) -> dict[str, Any]:
         "APPROX": shape.approx_tanh and is_nvidia(qkv.device),
         "QUERIES": tile.queries,
         "KEYS": tile.keys,
-        "HELD": tile.held,
         "num_warps": tile.warps,
         "num_stages": tile.stages,
     }
 
 
-def launch_forward(qkv: Tensor, first: Tensor, out: Tensor, lse: Tensor, shape: Shape, tile: Tile) -> None:
-    length = qkv.shape[1]
+def launch_forward(qkv: Tensor, first: Tensor, saved: Saved, shape: Shape, tile: Tile) -> None:
+    length, (out, lse, furthest) = qkv.shape[1], saved
     bounded = 0 < shape.cap <= LARGEST_CAP_WITHOUT_MAX and qkv.dtype != torch.float16
     forward_kernel[_grid(qkv, shape.heads, tile.queries)](
-        *(_tiled(qkv, tile.queries), _tiled(qkv, tile.keys), _tiled(out, tile.queries), lse, first, length),
+        *(_tiled(qkv, tile.queries), _tiled(qkv, tile.keys), _tiled(out, tile.queries), lse, furthest, first, length),
         RUNNING_MAX=not bounded,
         **_constants(qkv, shape, tile),
     )
 
 
 def launch_grad_q(
-    qkv: Tensor, first: Tensor, out: Tensor, lse: Tensor, grad_out: Tensor, delta: Tensor, grad: Tensor,
-    shape: Shape, tile: Tile,
-) -> None:  # fmt: skip
-    length = qkv.shape[1]
+    qkv: Tensor, first: Tensor, saved: Saved, grad_out: Tensor, delta: Tensor, grad: Tensor, shape: Shape, tile: Tile
+) -> None:
+    length, (out, lse, furthest) = qkv.shape[1], saved
     by_query = (_tiled(x, tile.queries) for x in (out, grad_out, grad))
     grad_q_kernel[_grid(qkv, shape.heads, tile.queries)](
-        *(_tiled(qkv, tile.queries), _tiled(qkv, tile.keys), *by_query, lse, delta, first, length),
+        *(_tiled(qkv, tile.queries), _tiled(qkv, tile.keys), *by_query, lse, delta, furthest, first, length),
+        HELD=tile.held,
         **_constants(qkv, shape, tile),
     )
 
 
 def launch_grad_kv(
-    qkv: Tensor, last: Tensor, lse: Tensor, grad_out: Tensor, delta: Tensor, grad: Tensor, shape: Shape, tile: Tile
+    qkv: Tensor, last: Tensor, saved: Saved, grad_out: Tensor, delta: Tensor, grad: Tensor, shape: Shape, tile: Tile
 ) -> None:
-    length = qkv.shape[1]
+    length, (_, lse, furthest) = qkv.shape[1], saved
     constants = _constants(qkv, shape, tile)
     grad_kv_kernel[_grid(qkv, constants["KEY_HEADS"], tile.keys)](
         *(_tiled(qkv, tile.queries), _tiled(qkv, tile.keys), _tiled(grad_out, tile.queries), _tiled(grad, tile.keys)),
-        *(_per_query(lse, length, tile.queries), _per_query(delta, length, tile.queries), last, length),
+        *(_per_query(lse, length, tile.queries), _per_query(delta, length, tile.queries), furthest, last, length),
         **constants,
     )
 
@@ -106,43 +113,44 @@ def launch_grad_kv(
 @torch.library.custom_op("capstan::attention", mutates_args=())
 def fused_attention(
     qkv: Tensor, first: Tensor, last: Tensor, heads: int, cap: float, alibi: bool, cap_first: bool, approx_tanh: bool
-) -> tuple[Tensor, Tensor]:
-    """The output [rows, length, heads, head_dim], and the base-2 LSE that the backward pass needs."""
-    out, lse = _outputs(qkv, first, last, heads)
+) -> tuple[Tensor, Tensor, Tensor]:
+    """See `Saved`."""
+    outputs = _outputs(qkv, first, last, heads)
     tile = triton_tiles(qkv.device, qkv.dtype, qkv.shape[3]).forward
-    launch_forward(qkv.contiguous(), first, out, lse, Shape(heads, cap, alibi, cap_first, approx_tanh), tile)
-    return out, lse
+    launch_forward(qkv.contiguous(), first, Saved(*outputs), Shape(heads, cap, alibi, cap_first, approx_tanh), tile)
+    return outputs
 
 
 @torch.library.custom_op("capstan::attention_backward", mutates_args=())
 def _backward(
-    grad_out: Tensor, qkv: Tensor, first: Tensor, last: Tensor, out: Tensor, lse: Tensor,
+    grad_out: Tensor, qkv: Tensor, first: Tensor, last: Tensor, out: Tensor, lse: Tensor, furthest: Tensor,
     heads: int, cap: float, alibi: bool, cap_first: bool, approx_tanh: bool,
 ) -> Tensor:  # fmt: skip
     qkv, grad_out, shape = qkv.contiguous(), grad_out.contiguous(), Shape(heads, cap, alibi, cap_first, approx_tanh)
-    grad, delta = torch.empty_like(qkv), torch.empty_like(lse)
+    saved, grad, delta = Saved(out, lse, furthest), torch.empty_like(qkv), torch.empty_like(lse)
     tiles = triton_tiles(qkv.device, qkv.dtype, qkv.shape[3])
-    launch_grad_q(qkv, first, out, lse, grad_out, delta, grad, shape, tiles.grad_q)
-    launch_grad_kv(qkv, last, lse, grad_out, delta, grad, shape, tiles.grad_kv)
+    launch_grad_q(qkv, first, saved, grad_out, delta, grad, shape, tiles.grad_q)
+    launch_grad_kv(qkv, last, saved, grad_out, delta, grad, shape, tiles.grad_kv)
     return grad
 
 
 @fused_attention.register_fake
-def _outputs(qkv: Tensor, first: Tensor, last: Tensor, heads: int, *settings: object) -> tuple[Tensor, Tensor]:
+def _outputs(qkv: Tensor, first: Tensor, last: Tensor, heads: int, *settings: object) -> tuple[Tensor, Tensor, Tensor]:
     rows, length, _, head_dim = qkv.shape
     lse = qkv.new_empty(rows * heads, (length + 3) // 4 * 4, dtype=torch.float32)  # descriptors step by 16 bytes
-    return qkv.new_empty(rows, length, heads, head_dim), lse
+    furthest = qkv.new_empty(rows * heads, -(-length // SPAN.value), dtype=torch.int32)
+    return qkv.new_empty(rows, length, heads, head_dim), lse, furthest
 
 
-def _save(ctx: Any, inputs: tuple[Any, ...], output: tuple[Tensor, Tensor]) -> None:
+def _save(ctx: Any, inputs: tuple[Any, ...], output: tuple[Tensor, ...]) -> None:
     ctx.save_for_backward(*inputs[:3], *output)
-    ctx.mark_non_differentiable(output[1])
+    ctx.mark_non_differentiable(*output[1:])
     ctx.shape = inputs[3:]
 
 
 _backward.register_fake(lambda grad_out, qkv, *rest: qkv.new_empty(qkv.shape))
 fused_attention.register_autograd(
-    lambda ctx, grad_out, _: (_backward(grad_out, *ctx.saved_tensors, *ctx.shape), *[None] * 7), setup_context=_save
+    lambda ctx, grad_out, *_: (_backward(grad_out, *ctx.saved_tensors, *ctx.shape), *[None] * 7), setup_context=_save
 )
 
 

@@ -3,12 +3,17 @@
 They read q, k and v where the projection left them, in [rows, length, heads + 2 * key heads, head_dim], and write the
 gradient in that layout. Tensor descriptors do the addressing, so tiles past the row's or the head's end read as 0.
 The mask is each query's first key, or for dk and dv each key's last query. Scores are kept in base 2.
+
+ALiBi leaves most heads no weight on distant keys. The forward pass notes the furthest key tile that counts for each
+span of queries, and the backward pass goes no further.
 """
 
 import triton
 import triton.language as tl
 
 LOG2E = tl.constexpr(1.4426950408889634)
+SPAN = tl.constexpr(64)  # divides the query tiles of the forward and dq kernels
+NEGLIGIBLE = tl.constexpr(2.0**-30)  # a key tile's share of a query's attention
 
 
 @triton.jit
@@ -94,12 +99,22 @@ def _row_and_head(HEADS: tl.constexpr):
 
 
 @triton.jit
-def _query_tile(first_ptr, length, reach, QUERIES: tl.constexpr):
-    """This program's queries from start to stop, each one's first key, and the earliest and the latest of those."""
+def _query_tile(first_ptr, length, QUERIES: tl.constexpr):
+    """This program's queries from start to stop, each one's first key, and the latest of those."""
     start = (tl.num_programs(1) - 1 - tl.program_id(1)) * QUERIES  # late queries have the most keys, and go first
     stop, i = tl.minimum(start + QUERIES, length), start + tl.arange(0, QUERIES)
-    earliest = tl.maximum(tl.load(first_ptr + start), start - reach)
-    return start, stop, tl.load(first_ptr + i, i < length, length), earliest, tl.load(first_ptr + stop - 1)
+    return start, stop, tl.load(first_ptr + i, i < length, length), tl.load(first_ptr + stop - 1)
+
+
+@triton.jit
+def _last_span(furthest_ptr, start, stop, last_query):
+    """The last span, up to `last_query`, that needs keys before `stop`. -1 if none does."""
+    found = -1
+    for at in range(start // SPAN, last_query // SPAN + 1, 128):
+        spans = at + tl.arange(0, 128)
+        needs = tl.load(furthest_ptr + spans, spans <= last_query // SPAN, stop) < stop
+        found = tl.maximum(found, tl.max(tl.where(needs, spans, -1)))
+    return found
 
 
 @triton.jit
@@ -113,22 +128,25 @@ def _hold(x, HELD: tl.constexpr):
 
 @triton.jit
 def forward_kernel(
-    queries, keys, out, lse_ptr, first_ptr, length,
+    queries, keys, out, lse_ptr, furthest_ptr, first_ptr, length,
     HEADS: tl.constexpr, KEY_HEADS: tl.constexpr, CHANNELS: tl.constexpr,
     SCALE: tl.constexpr, CAP: tl.constexpr, ALIBI: tl.constexpr, CAP_FIRST: tl.constexpr, APPROX: tl.constexpr,
-    RUNNING_MAX: tl.constexpr, QUERIES: tl.constexpr, KEYS: tl.constexpr, HELD: tl.constexpr,
+    RUNNING_MAX: tl.constexpr, QUERIES: tl.constexpr, KEYS: tl.constexpr,
 ):  # fmt: skip
     row, head = _row_and_head(HEADS)
     key_head, slope = HEADS + head // (HEADS // KEY_HEADS), _slope(head, HEADS)
+    start, stop, first, latest = _query_tile(first_ptr + row * length, length, QUERIES)
     reach = _reach(slope, length, CAP, ALIBI, CAP_FIRST)
-    start, stop, first, earliest, latest = _query_tile(first_ptr + row * length, length, reach, QUERIES)
+    earliest = tl.maximum(tl.load(first_ptr + row * length + start), start - reach)
     i, offsets = start + tl.arange(0, QUERIES), tl.arange(0, KEYS).to(tl.float32)
 
-    q = _hold(_load(queries, row, head, start), HELD)
+    q = _load(queries, row, head, start)
     total = tl.zeros([QUERIES, CHANNELS], tl.float32)
     mass = tl.zeros([QUERIES], tl.float32)
     peak = tl.full([QUERIES], -1e30 if RUNNING_MAX else 0.0, tl.float32)
-    for at in range(earliest // KEYS * KEYS, stop, KEYS):
+    furthest, nearest = tl.full([QUERIES], start, tl.int32), (stop - 1) // KEYS
+    for back in range(nearest - earliest // KEYS + 1):  # from near to far, so that `mass` soon holds most of the sum
+        at = (nearest - back) * KEYS
         k = _load(keys, row, key_head, at)
         v = _load(keys, row, key_head + KEY_HEADS, at)
         scores, _ = _scores(_dot(q, k.T), at - i, offsets, slope, SCALE, CAP, ALIBI, CAP_FIRST, APPROX)
@@ -143,7 +161,8 @@ def forward_kernel(
             weights = tl.exp2(scores)
             if masked:
                 weights = tl.where(_within(offsets, first - at, i - at), weights, 0.0)
-        mass += tl.sum(weights, 1)
+        added = tl.sum(weights, 1)
+        mass, furthest = mass + added, tl.where(added <= NEGLIGIBLE * mass, furthest, at)
         total = _dot(weights, v, total)
 
     blind = mass == 0
@@ -151,11 +170,14 @@ def forward_kernel(
     _store(out, row, head, start, total * (1 / mass)[:, None])
     per_query = (row * HEADS + head) * (tl.cdiv(length, 4) * 4) + i
     tl.store(lse_ptr + per_query, tl.where(blind, 0.0, peak + tl.log2(mass)), i < length)
+    spans = start // SPAN + tl.arange(0, QUERIES // SPAN)
+    furthest_ptr += (row * HEADS + head) * tl.cdiv(length, SPAN)
+    tl.store(furthest_ptr + spans, tl.min(furthest), spans * SPAN < length)
 
 
 @triton.jit
 def grad_q_kernel(
-    queries, keys, out, grad_out, grad_qkv, lse_ptr, delta_ptr, first_ptr, length,
+    queries, keys, out, grad_out, grad_qkv, lse_ptr, delta_ptr, furthest_ptr, first_ptr, length,
     HEADS: tl.constexpr, KEY_HEADS: tl.constexpr, CHANNELS: tl.constexpr,
     SCALE: tl.constexpr, CAP: tl.constexpr, ALIBI: tl.constexpr, CAP_FIRST: tl.constexpr, APPROX: tl.constexpr,
     QUERIES: tl.constexpr, KEYS: tl.constexpr, HELD: tl.constexpr,
@@ -163,8 +185,9 @@ def grad_q_kernel(
     """Also leaves delta = sum(out * grad_out) for `grad_kv_kernel`."""
     row, head = _row_and_head(HEADS)
     key_head, slope = HEADS + head // (HEADS // KEY_HEADS), _slope(head, HEADS)
-    reach = _reach(slope, length, CAP, ALIBI, CAP_FIRST)
-    start, stop, first, earliest, latest = _query_tile(first_ptr + row * length, length, reach, QUERIES)
+    start, stop, first, latest = _query_tile(first_ptr + row * length, length, QUERIES)
+    spans = tl.minimum(start + tl.arange(0, QUERIES // SPAN) * SPAN, stop - 1) // SPAN
+    earliest = tl.min(tl.load(furthest_ptr + (row * HEADS + head) * tl.cdiv(length, SPAN) + spans))
     i, offsets = start + tl.arange(0, QUERIES), tl.arange(0, KEYS).to(tl.float32)
 
     q = _hold(_load(queries, row, head, start), HELD)
@@ -190,10 +213,10 @@ def grad_q_kernel(
 
 @triton.jit
 def grad_kv_kernel(
-    queries, keys, grad_out, grad_qkv, lses, deltas, last_ptr, length,
+    queries, keys, grad_out, grad_qkv, lses, deltas, furthest_ptr, last_ptr, length,
     HEADS: tl.constexpr, KEY_HEADS: tl.constexpr, CHANNELS: tl.constexpr,
     SCALE: tl.constexpr, CAP: tl.constexpr, ALIBI: tl.constexpr, CAP_FIRST: tl.constexpr, APPROX: tl.constexpr,
-    QUERIES: tl.constexpr, KEYS: tl.constexpr, HELD: tl.constexpr,
+    QUERIES: tl.constexpr, KEYS: tl.constexpr,
 ):  # fmt: skip
     """Works on transposed tiles, [keys, queries], so that no product needs a transpose in registers."""
     GROUP: tl.constexpr = HEADS // KEY_HEADS
@@ -205,14 +228,14 @@ def grad_kv_kernel(
     last = tl.load(last_ptr + j, j < length, -1)
     earliest, latest = tl.load(last_ptr + start), tl.load(last_ptr + stop - 1)
 
-    k = _hold(_load(keys, row, HEADS + key_head, start), HELD)
+    k = _load(keys, row, HEADS + key_head, start)
     v = _load(keys, row, HEADS + KEY_HEADS + key_head, start)
     grad_k, grad_v = tl.zeros([KEYS, CHANNELS], tl.float32), tl.zeros([KEYS, CHANNELS], tl.float32)
     for member in range(GROUP):
         head = key_head * GROUP + member
         slope, per_head = _slope(head, HEADS), row * HEADS + head
-        end = tl.minimum(latest + 1, stop + _reach(slope, length, CAP, ALIBI, CAP_FIRST))
-        for at in range(start // QUERIES * QUERIES, end, QUERIES):
+        span = _last_span(furthest_ptr + per_head * tl.cdiv(length, SPAN), start, stop, latest)
+        for at in range(start // QUERIES * QUERIES, tl.minimum(latest + 1, (span + 1) * SPAN), QUERIES):
             q = _load(queries, row, head, at)
             upstream = _load(grad_out, row, head, at)
             lse, delta = lses.load([per_head, at]).reshape(QUERIES), deltas.load([per_head, at]).reshape(QUERIES)

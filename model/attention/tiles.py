@@ -12,7 +12,9 @@ class Tile(NamedTuple):
     keys: int
     warps: int
     stages: int
-    held: bool = False  # the queries or keys that a program owns stay in registers
+    # For dq: the queries stay in registers. ptxas overwrites them there if a tile has as many keys as the head has
+    # channels, which tests/test_kernels_build.py looks for.
+    held: bool = False
 
 
 class Tiles(NamedTuple):
@@ -23,8 +25,8 @@ class Tiles(NamedTuple):
 
 # By head size rounded up to 64 or 128. The fastest on an H200, on packed rows of 2048: see benchmarks/tune.py.
 HOPPER = {
-    64: Tiles(Tile(64, 64, 4, 3, True), Tile(64, 32, 4, 3), Tile(32, 64, 4, 3)),
-    128: Tiles(Tile(64, 32, 4, 3, True), Tile(64, 32, 4, 3, True), Tile(32, 64, 4, 3, True)),
+    64: Tiles(Tile(64, 32, 4, 3), Tile(64, 32, 4, 3), Tile(32, 64, 4, 3)),
+    128: Tiles(Tile(64, 32, 4, 3), Tile(64, 32, 4, 3, True), Tile(32, 64, 4, 3)),
 }
 # At heads of 128 these take under 64 KiB of shared memory, and fit the registers of sm_86.
 SAFE = Tiles(Tile(64, 32, 8, 2), Tile(64, 16, 4, 2), Tile(32, 64, 8, 2))

@@ -18,11 +18,12 @@ from tests.model.cases import CPU, CUDA, LEARNED, config, layout, select
 LENGTHS = (1, 127, 129, 192, 1025)
 
 
-def check(name, settings, ids, dtype, device, scale=1.0, from_text_start=False):
+def check(name, settings, ids, dtype, device, scale=1.0, from_text_start=False, qkv=None):
     """Compare one backend with the fp64 reference."""
     ids, attention = ids.to(device), settings.attention
     mask = Mask(ids, True, attention.chunk_size, attention.window, from_text_start)
-    qkv = torch.randn(*ids.shape, settings.heads + 2 * settings.key_heads, settings.head_dim, device=device)
+    if qkv is None:
+        qkv = torch.randn(*ids.shape, settings.heads + 2 * settings.key_heads, settings.head_dim, device=device)
     qkv = (qkv * scale).to(dtype)
     upstream = torch.randn(*ids.shape, settings.heads, settings.head_dim, device=device).to(dtype)
     custom = LearnedAlibi(settings.heads).to(device).requires_grad_(False) if attention.score_mod else None
@@ -127,6 +128,32 @@ def test_hoppers_tiles_on_several_groups_of_rows(device, monkeypatch, gpu_roundi
 def test_triton_skips_only_keys_that_do_not_count(device):
     settings = config(8, 32, {"softcap": 2.0, "order": "cap_then_alibi", "approx_tanh": False}, kv_heads=4)
     check("triton", settings, torch.ones(1, 260, dtype=torch.long), torch.float32, device, scale=3.0)
+
+
+@pytest.mark.kernel
+@pytest.mark.parametrize("cap", [50.0, None])
+def test_the_backward_pass_skips_distant_keys_unless_a_query_attends_to_them(cap, device):
+    """Head 0 has a slope of 1/2. One query, in the last span but one, finds a key in the first."""
+    from model.attention.fused import fused_attention
+
+    settings = config(8, 16, {"softcap": cap, "approx_tanh": False}, kv_heads=2)
+    ids, qkv = torch.ones(1, 300, dtype=torch.long, device=device), torch.randn(1, 300, 12, 16, device=device)
+    qkv[0, :, [0, 8], 0] = 0
+    qkv[0, 200, 0, 0] = qkv[0, 40, 8, 0] = 18.0  # a score of 81, against a bias of -80
+    check("triton", settings, ids, torch.float32, device, qkv=qkv)
+    plan = build_backend("triton", settings, device, torch.float32).plan(Mask(ids), ids)
+    furthest = fused_attention(qkv, *plan, 8, cap or 0.0, True, False, False)[2]
+    assert furthest[0].tolist() == [0, 0, 64, 32, 192] and not furthest[7].any()
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize(
+    ("heads", "head_dim", "alibi", "length"), [(6, 128, True, 1500), (12, 64, True, 1500), (1, 128, False, 8400)]
+)
+def test_triton_on_one_long_document(heads, head_dim, alibi, length):
+    """The last has more spans of queries than the dk and dv kernel searches at once."""
+    ids = torch.ones(1, length, dtype=torch.long)
+    check("triton", config(heads, head_dim, {"alibi": alibi}), ids, torch.bfloat16, CUDA)
 
 
 @pytest.mark.parametrize(
