@@ -43,7 +43,7 @@ def test_logits_and_greedy_text_match_in_a_left_padded_batch(saved, switch, expo
 
 
 def test_texts_packed_by_position_ids_do_not_see_each_other(saved, exported):
-    ours = saved({"attention.chunk_size": 4, "attention.rope_theta": 100.0})
+    ours = saved({"attention.chunk_size": 4, "attention.rope_theta": 100.0, "attention.key_shift": True})
     tokens, positions = torch.arange(16)[None], torch.tensor([[*range(7), *range(9)]])
     expected = ours.decoder.logits(ours.decoder(tokens, (positions == 0).cumsum(1), alone=True))
     close(exported(ours.path).model(tokens, position_ids=positions).logits, expected)

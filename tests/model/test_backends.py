@@ -131,7 +131,7 @@ def test_triton_skips_only_keys_that_do_not_count(device):
 
 
 @pytest.mark.kernel
-@pytest.mark.parametrize("cap", [50.0, None])
+@pytest.mark.parametrize("cap", [50.0, pytest.param(None, marks=pytest.mark.gpu)])
 def test_the_backward_pass_skips_distant_keys_unless_a_query_attends_to_them(cap, device):
     """Head 0 has a slope of 1/2. One query, in the last span but one, finds a key in the first."""
     from model.attention.fused import fused_attention

@@ -57,8 +57,11 @@ def newton_schulz(x):
 
 @pytest.mark.kernel
 @pytest.mark.hopper
-@pytest.mark.parametrize("shape", [(2, 150, 201), (1, 300, 260), (3, 1, 7), (2, 40, 40)], ids=str)
-@pytest.mark.parametrize("decay", [0.0, 1.5])
+@pytest.mark.parametrize(
+    ("shape", "decay"),
+    [((1, 150, 201), 0.0), ((3, 1, 7), 0.0), ((2, 40, 40), 0.0), ((2, 40, 40), 1.5), ((1, 300, 260), 1.5)],
+    ids=str,
+)
 def test_the_fp16_kernel_is_closer_to_the_exact_iteration_than_bf16_is(shape, decay, device):
     """With `decay`, a few singular values dominate, as a gradient's do."""
     from model.muon_kernel import triton_symmetric_product

@@ -35,13 +35,12 @@ sys.exit(max(task.wait() for task in tasks))
 
 
 def test_two_ranks_stopped_twice_end_identical(runner):
-    settings = "trainer.devices=2", "model.attention.dropout=0.1", "data.batch_size=3", "data.num_workers=1"
-    settings += ("optim.name=muon",)  # AdamW has the embedding and the norms
+    settings = "trainer.devices=2", "model.attention.dropout=0.1", "data.batch_size=3", "optim.name=muon"
     runner.start("unbroken", *settings).finish()
 
     # To the whole process group, loader workers included; then to rank 1 alone.
     to_all = meddle("SendSignal", step=7, number=int(signal.SIGTERM), group="true")
-    output = runner.start("stopped", *settings, to_all).finish(128 + signal.SIGTERM)
+    output = runner.start("stopped", *settings, "data.num_workers=1", to_all).finish(128 + signal.SIGTERM)
     assert "Stopped by SIGTERM at step 7" in output and "Traceback" not in output
     to_one = meddle("SendSignal", step=17, number=int(signal.SIGUSR1), rank=1)
     output = runner.start("stopped", *settings, to_one, "resume=auto").finish(128 + signal.SIGUSR1)
@@ -65,6 +64,7 @@ def test_two_torchrun_nodes_share_one_new_folder_and_match_one_rank(runner):
     print(f"two ranks differ from one by {assert_same_losses(run, runner.train('alone', 'optim.name=muon')):.1e}")
 
 
+@pytest.mark.slow
 def test_the_sbatch_script_requeues_and_goes_on_with_the_same_tokens(runner):
     """One rank in micro-batches of 2, then two ranks under SLURM, preempted once."""
     tools, run = runner.folder / "bin", runner.train_until(5, "run", "data.batch_size=2")

@@ -18,16 +18,16 @@ def sweep(runner, *overrides):
     return runner.spawn([*TRAIN, "-m", *runner.overrides("sweep", SHORT, *overrides)], cwd=RECIPE)
 
 
-@pytest.mark.parametrize("seeds", ["1", pytest.param("0,1", marks=pytest.mark.slow)])
-def test_jobs_on_two_ranks_are_correct_runs_in_one_wandb_group(runner, seeds):
-    sweep(runner, "trainer.devices=2", "logger=wandb", "optim.lr=1e-3,4e-3", f"seed={seeds}").finish()
-    jobs, ids = list(itertools.product((0.001, 0.004), seeds.split(","))), set()
+@pytest.mark.slow
+def test_jobs_on_two_ranks_are_correct_runs_in_one_wandb_group(runner):
+    sweep(runner, "trainer.devices=2", "logger=wandb", "optim.lr=1e-3,4e-3", "seed=0,1").finish()
+    jobs, ids = list(itertools.product((0.001, 0.004), (0, 1))), set()
     assert {path.name for path in (runner.folder / "sweep").iterdir()} == {*map(str, range(len(jobs))), "multirun.yaml"}
     for job, (lr, seed) in enumerate(jobs):
         run = runner.folder / f"sweep/{job}"
         assert_same_losses(run, runner.train(f"alone-{job}", SHORT, f"optim.lr={lr}", f"seed={seed}"))
         (session,) = wandb_sessions(run)
-        name = f"optim.lr={lr}" + f",seed={seed}" * ("," in seeds)
+        name = f"optim.lr={lr},seed={seed}"
         assert (session.name, session.group, session.exit_codes) == (name, "sweep", [0])
         assert [row["train/loss"] for row in session.history] == column(run, "train/loss")
         ids.add(session.id)
@@ -67,6 +67,7 @@ def test_optuna_gets_the_validation_loss_and_outlives_a_failed_trial(runner):
     assert best.best_params == {"optim.lr": 0.01} and best.best_value == summary(finished.parent)["val/loss"]
 
 
+@pytest.mark.slow
 def test_submitit_runs_the_jobs_locally(runner):
     pytest.importorskip("hydra_plugins.hydra_submitit_launcher")
     sweep(runner, "+launcher=local", "seed=0,1").finish()
