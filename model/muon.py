@@ -82,7 +82,7 @@ class Muon(torch.optim.Optimizer):
         taken = like.new_ones((), dtype=torch.bool) if self.found_inf is None else self.found_inf == 0
         grads = [weight.grad for weight in weights]
         momenta = [self.state[weight]["momentum_buffer"] for weight in weights]
-        advance, symmetric, apply = _passes(muon_path(like.device))
+        advance, symmetric, apply = _passes(like.device)
         updates = orthogonalize(advance(grads, momenta, scale, taken, group["momentum"]), symmetric)
         rate = taken * group["lr"]  # a tensor, so that a new rate compiles nothing
         apply([weight.data for weight in weights], updates, rate, group["weight_decay"])
@@ -107,8 +107,9 @@ def _apply(weights: list[Tensor], updates: Tensor, rate: Tensor, weight_decay: f
 
 
 @functools.cache
-def _passes(path: str) -> tuple[Callable[..., Tensor], Callable[..., Tensor], Callable[..., None]]:
+def _passes(device: torch.device) -> tuple[Callable[..., Tensor], Callable[..., Tensor], Callable[..., None]]:
     """`_advance`, `symmetric_product` and `_apply`. Compiled, the first and the last make few passes over memory."""
+    path = muon_path(device)
     if path == "torch":
         return _advance, symmetric_product, _apply
     symmetric = symmetric_product
