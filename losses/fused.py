@@ -15,7 +15,7 @@ from triton.tools.tensor_descriptor import TensorDescriptor
 from losses.chunked import add_product
 from losses.fused_kernel import finish_kernel, powers_kernel, scale_rows_kernel, target_logit_kernel
 
-TILE = (128, 256, 64, 8, 4)  # rows, columns, depth, warps, stages: the fastest on an H200
+TILE = (128, 256, 64, 8, 4)  # rows, columns, depth, warps, stages: among the fastest on an H200
 FINISH_ROWS = 16
 
 

@@ -20,7 +20,7 @@ class Tile(NamedTuple):
     registers: int | None = None
 
 
-# The fastest on an H200. Two programs of either fit a multiprocessor.
+# Among the fastest on an H200. Two programs of either fit a multiprocessor.
 FORWARD, BACKWARD = Tile(128, 64, 64, 4, 3), Tile(128, 128, 64, 8, 3, 128)
 
 

@@ -23,7 +23,7 @@ class Tiles(NamedTuple):
     grad_kv: Tile
 
 
-# By head size rounded up to 64 or 128. The fastest on an H200, on packed rows of 2048: see benchmarks/tune.py.
+# By head size rounded up to 64 or 128. Among the fastest on an H200, on packed rows of 2048: see benchmarks/tune.py.
 HOPPER = {
     64: Tiles(Tile(64, 32, 4, 3), Tile(64, 32, 4, 3), Tile(32, 64, 4, 3)),
     128: Tiles(Tile(64, 32, 4, 3), Tile(64, 32, 4, 3, True), Tile(32, 64, 4, 3)),
