@@ -17,7 +17,7 @@ from model.attention.reference import Reference
 from model.attention.rope import rotation
 from model.config import DecoderConfig
 from model.linear import Linear
-from model.mlp import MLP
+from model.mlp.layer import MLP
 from model.norm import RMSNorm
 from model.paths import Paths, build_backend, choose_paths
 

@@ -5,6 +5,7 @@ import random
 from collections import Counter
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
+from typing import Annotated
 
 import torch
 import torch.nn.functional as F
@@ -16,33 +17,21 @@ from model.attention.score_mods import LearnedAlibi, build_score_mod
 from model.config import DecoderConfig, SettingError
 from model.decoder import Decoder
 from model.norm import RMSNorm, rms_norm
+from model.settings import Count, NonNegative, Rule, Settings
 
 MAX_TOKENS = 1 << 17  # of a prompt and its continuation
 QUERIES_AT_ONCE = 512  # the reference attention holds a score for every query and key
 
 
 @dataclass(frozen=True)
-class Sampling:
+class Sampling(Settings):
     """Divide the logits by `temperature` (0 is greedy), keep the `top_k` largest, then the `top_p` of their mass."""
 
-    max_new_tokens: int = 128
-    temperature: float = 0.0
-    top_k: int | None = None
-    top_p: float | None = None
+    max_new_tokens: Annotated[int, Rule(f"a whole number from 0 to {MAX_TOKENS - 1}", ge=0, lt=MAX_TOKENS)] = 128
+    temperature: NonNegative = 0.0
+    top_k: Count | None = None
+    top_p: Annotated[float, Rule("above 0 and at most 1", gt=0, le=1)] | None = None
     seed: int = 0
-
-    def __post_init__(self) -> None:
-        def require(key: str, kinds: tuple[type, ...], holds: Callable[[float], bool], expected: str) -> None:
-            value = getattr(self, key)
-            if type(value) not in kinds or not (value is None or holds(value)):
-                raise SettingError(f"{key}={value} cannot work: it must be {expected}.")
-
-        null = type(None)
-        require("max_new_tokens", (int,), lambda n: 0 <= n < MAX_TOKENS, f"a whole number from 0 to {MAX_TOKENS - 1}")
-        require("temperature", (int, float), lambda t: 0 <= t < math.inf, "a number, at least 0")
-        require("top_k", (int, null), lambda k: k > 0, "a whole number above 0, or null")
-        require("top_p", (int, float, null), lambda p: 0 < p <= 1, "above 0 and at most 1, or null")
-        require("seed", (int,), lambda _: True, "a whole number")
 
     def probabilities(self, logits: Tensor) -> Tensor:
         """What the next token is drawn from, [rows, vocabulary]."""

@@ -113,9 +113,9 @@ def build_backend(name: str, config: DecoderConfig, device: torch.device, dtype:
 
             return Flex(config, device, dtype)
         case ["triton"]:
-            from model.attention.fused import Fused
+            from model.attention.triton_backend import Triton
 
-            return Fused(config, device, dtype)
+            return Triton(config, device, dtype)
         case ["sdpa", "flash"]:
             from model.attention.flash import Flash
 

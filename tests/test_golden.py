@@ -37,7 +37,7 @@ def attention(case, t, base2=False):
 
 
 def triton_attention(case, t):
-    from model.attention.fused import fused_attention
+    from model.attention.triton_backend import triton_attention
 
     scoring, mask = scoring_and_mask(case, t)
     (_, heads, queries, _), keys = t["q"].shape, t["k"].shape[2]
@@ -45,12 +45,12 @@ def triton_attention(case, t):
     qkv = torch.cat([q, t["k"], t["v"]], 1).transpose(1, 2)
     first = mask.first_keys(keys, keys, qkv.device)
     settings = (scoring.softcap or 0.0, scoring.alibi, scoring.order == "cap_then_alibi", False)
-    out, *_ = fused_attention(qkv, first, last_queries(first, keys), heads, *settings)
+    out, *_ = triton_attention(qkv, first, last_queries(first, keys), heads, *settings)
     return {"out": out.transpose(1, 2)[:, :, keys - queries :]}
 
 
 def triton_situ_glu(case, t):
-    from model.mlp_triton import situ_glu_backward, situ_glu_forward
+    from model.mlp.glu import situ_glu_backward, situ_glu_forward
 
     gate_up, caps = t["gate_up"].detach(), (case["gate_cap"] or 0.0, case["up_cap"] or 0.0)
     return {

@@ -134,7 +134,7 @@ def test_triton_skips_only_keys_that_do_not_count(device):
 @pytest.mark.parametrize("cap", [50.0, pytest.param(None, marks=pytest.mark.gpu)])
 def test_the_backward_pass_skips_distant_keys_unless_a_query_attends_to_them(cap, device):
     """Head 0 has a slope of 1/2. One query, in the last span but one, finds a key in the first."""
-    from model.attention.fused import fused_attention
+    from model.attention.triton_backend import triton_attention
 
     settings = config(8, 16, {"softcap": cap, "approx_tanh": False}, kv_heads=2)
     ids, qkv = torch.ones(1, 300, dtype=torch.long, device=device), torch.randn(1, 300, 12, 16, device=device)
@@ -142,7 +142,7 @@ def test_the_backward_pass_skips_distant_keys_unless_a_query_attends_to_them(cap
     qkv[0, 200, 0, 0] = qkv[0, 40, 8, 0] = 18.0  # a score of 81, against a bias of -80
     check("triton", settings, ids, torch.float32, device, qkv=qkv)
     plan = build_backend("triton", settings, device, torch.float32).plan(Mask(ids), ids)
-    furthest = fused_attention(qkv, *plan, 8, cap or 0.0, True, False, False)[2]
+    furthest = triton_attention(qkv, *plan, 8, cap or 0.0, True, False, False)[2]
     assert furthest[0].tolist() == [0, 0, 64, 32, 192] and not furthest[7].any()
 
 

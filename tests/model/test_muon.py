@@ -1,7 +1,7 @@
 import pytest
 import torch
 
-from model.muon import NEWTON_SCHULZ, Muon, orthogonalize
+from model.optim.muon import NEWTON_SCHULZ, Muon, orthogonalize
 from tests.accuracy import relative_error
 from tests.model.cases import CPU, CUDA
 
@@ -64,7 +64,7 @@ def newton_schulz(x):
 )
 def test_the_fp16_kernel_is_closer_to_the_exact_iteration_than_bf16_is(shape, decay, device):
     """With `decay`, a few singular values dominate, as a gradient's do."""
-    from model.muon_kernel import triton_symmetric_product
+    from model.optim.muon_kernel import triton_symmetric_product
 
     u, values, v = torch.linalg.svd(torch.randn(shape, dtype=torch.float64), full_matrices=False)
     x = u * (values * torch.arange(1.0, values.shape[1] + 1) ** -decay)[:, None] @ v

@@ -33,15 +33,15 @@ class MLP(nn.Module):
     def use(self, path: str) -> None:
         self.fused = None
         if path == "triton":
-            from model.mlp_triton import triton_mlp  # Triton exists on Linux only
+            from model.mlp.glu import triton_mlp  # Triton exists on Linux only
 
             self.fused = triton_mlp
         elif path == "triton fused":
-            from model.mlp_fused import fused_mlp
+            from model.mlp.fused import fused_mlp
 
             self.fused = fused_mlp
         elif path == "triton fp8":
-            from model.mlp_fp8 import fp8_mlp
+            from model.mlp.fp8 import fp8_mlp
 
             self.fused = fp8_mlp
 

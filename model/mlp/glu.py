@@ -7,7 +7,7 @@ import torch.nn.functional as F
 import triton
 from torch import Tensor
 
-from model.mlp_kernel import situ_glu_backward_kernel, situ_glu_kernel
+from model.mlp.glu_kernel import situ_glu_backward_kernel, situ_glu_kernel
 
 TILE = (2, 512, 4)  # rows, columns, warps
 

@@ -12,8 +12,8 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from model.mlp_kernel import situ_glu_backward_kernel, situ_glu_kernel
-from model.mlp_triton import TILE, launch, triton_mlp
+from model.mlp.glu import TILE, launch, triton_mlp
+from model.mlp.glu_kernel import situ_glu_backward_kernel, situ_glu_kernel
 
 E4M3, E5M2, E4M3_MAX = torch.float8_e4m3fn, torch.float8_e5m2, 448.0
 INPUT_SCALE = 8.0  # the input has RMS 1, so it is at most sqrt(width); this clips at 56

@@ -7,7 +7,7 @@ The backward pass gets cap(up) back as activation / opening, which in floating p
 import triton
 import triton.language as tl
 
-from model.attention.fused_kernel import tanh
+from model.attention.triton_kernel import tanh
 
 SMALLEST_OPENING = tl.constexpr(2.0**-64)  # in place of 0, which would lose cap(up)
 STRIP = tl.constexpr(32)

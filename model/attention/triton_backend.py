@@ -1,4 +1,4 @@
-"""The `triton` backend: the kernels of fused_kernel.py as a differentiable custom op."""
+"""The `triton` backend: the kernels of triton_kernel.py as a differentiable custom op."""
 
 import math
 from typing import Any, NamedTuple
@@ -9,10 +9,10 @@ from torch import Tensor
 from triton.tools.tensor_descriptor import TensorDescriptor
 
 from model.attention.backend import Backend
-from model.attention.fused_kernel import SPAN, forward_kernel, grad_kv_kernel, grad_q_kernel
 from model.attention.mask import Mask, last_queries
 from model.attention.score_mods import ScoreMod
 from model.attention.tiles import Tile, triton_tiles
+from model.attention.triton_kernel import SPAN, forward_kernel, grad_kv_kernel, grad_q_kernel
 from model.hardware import is_nvidia
 
 # e^60, summed over any row and multiplied by values, stays far inside the range that fp32 and bf16 share.
@@ -111,7 +111,7 @@ def launch_grad_kv(
 
 
 @torch.library.custom_op("capstan::attention", mutates_args=())
-def fused_attention(
+def triton_attention(
     qkv: Tensor, first: Tensor, last: Tensor, heads: int, cap: float, alibi: bool, cap_first: bool, approx_tanh: bool
 ) -> tuple[Tensor, Tensor, Tensor]:
     """See `Saved`."""
@@ -134,7 +134,7 @@ def _backward(
     return grad
 
 
-@fused_attention.register_fake
+@triton_attention.register_fake
 def _outputs(qkv: Tensor, first: Tensor, last: Tensor, heads: int, *settings: object) -> tuple[Tensor, Tensor, Tensor]:
     rows, length, _, head_dim = qkv.shape
     lse = qkv.new_empty(rows * heads, (length + 3) // 4 * 4, dtype=torch.float32)  # descriptors step by 16 bytes
@@ -149,12 +149,12 @@ def _save(ctx: Any, inputs: tuple[Any, ...], output: tuple[Tensor, ...]) -> None
 
 
 _backward.register_fake(lambda grad_out, qkv, *rest: qkv.new_empty(qkv.shape))
-fused_attention.register_autograd(
+triton_attention.register_autograd(
     lambda ctx, grad_out, *_: (_backward(grad_out, *ctx.saved_tensors, *ctx.shape), *[None] * 7), setup_context=_save
 )
 
 
-class Fused(Backend):
+class Triton(Backend):
     def plan(self, mask: Mask, tokens: Tensor) -> tuple[Tensor, Tensor]:
         rows, length = tokens.shape
         first = mask.first_keys(length, length, tokens.device).expand(rows, -1).contiguous()
@@ -163,4 +163,7 @@ class Fused(Backend):
     def attend(self, qkv: Tensor, plan: tuple[Tensor, Tensor], custom: ScoreMod | None, dropout: float) -> Tensor:
         settings = self.settings
         cap, cap_first = float(settings.softcap or 0), settings.order == "cap_then_alibi"
-        return fused_attention(qkv, *plan, self.heads, cap, settings.alibi, cap_first, settings.approx_tanh)[0]
+        return triton_attention(qkv, *plan, self.heads, cap, settings.alibi, cap_first, settings.approx_tanh)[0]
+
+
+Fused, fused_attention = Triton, triton_attention  # their names in earlier releases

@@ -54,6 +54,7 @@ class Muon(torch.optim.Optimizer):
 
     grad_scale: Tensor | None = None
     found_inf: Tensor | None = None
+    _step_supports_amp_scaling = True  # how torch marks an optimizer that reads those two
 
     def __init__(self, params: Iterable[Any], lr: float, weight_decay: float = 0.1, momentum: float = 0.95) -> None:
         super().__init__(params, {"lr": lr, "weight_decay": weight_decay, "momentum": momentum})
@@ -114,7 +115,7 @@ def _passes(device: torch.device) -> tuple[Callable[..., Tensor], Callable[..., 
         return _advance, symmetric_product, _apply
     symmetric = symmetric_product
     if path == "triton":
-        from model.muon_kernel import triton_symmetric_product as symmetric  # Triton exists on Linux only
+        from model.optim.muon_kernel import triton_symmetric_product as symmetric  # Triton exists on Linux only
 
     compiled = torch.compile(fullgraph=True, dynamic=False)
     return compiled(_advance), symmetric, compiled(_apply)

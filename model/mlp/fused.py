@@ -1,4 +1,4 @@
-"""The MLP on the kernels of mlp_fused_kernel.py, for bf16 on Hopper."""
+"""The MLP on the kernels of fused_kernel.py, for bf16 on Hopper."""
 
 from typing import Any, NamedTuple
 
@@ -8,7 +8,7 @@ from torch import Tensor
 from triton.tools.tensor_descriptor import TensorDescriptor
 
 from model.hardware import is_nvidia, multiprocessors
-from model.mlp_fused_kernel import activation_kernel, gradient_kernel
+from model.mlp.fused_kernel import activation_kernel, gradient_kernel
 
 
 class Tile(NamedTuple):

@@ -1,0 +1,120 @@
+"""The one way to check a setting: its type annotation is its rule, and attrs' validators apply it.
+
+Put the annotation on a field of a `Settings` dataclass, or call `require("optim.lr", value, Positive)`.
+"""
+
+import inspect
+import math
+import pkgutil
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import dataclass, fields, is_dataclass
+from functools import partial
+from types import NoneType, SimpleNamespace, UnionType
+from typing import Annotated, Any, ClassVar, Literal, Self, Union, get_args, get_origin
+
+
+class SettingError(ValueError):
+    """A setting that cannot work. The message names the cause and the fix."""
+
+
+class Rule:
+    """For `Annotated`: the words of a refusal, and any bounds by the names of attrs' validators (gt, le, max_len)."""
+
+    def __init__(self, says: str, **bounds: float) -> None:
+        self.says, self.bounds = says, bounds
+
+
+Count = Annotated[int, Rule("a whole number above 0", gt=0)]
+Whole = Annotated[int, Rule("a whole number, 0 or more", ge=0)]
+Positive = Annotated[float, Rule("a number above 0", gt=0)]
+NonNegative = Annotated[float, Rule("a number, 0 or more", ge=0)]
+Fraction = Annotated[float, Rule("a number from 0 to below 1", ge=0, lt=1)]
+Target = Annotated[Mapping[str, Any], Rule("{_target_: module.Name, ...its arguments}")]
+
+_WORDS = {bool: "true or false", int: "a whole number", float: "a number", str: "text", NoneType: "null"}
+
+
+def require(key: str, value: Any, kind: Any) -> None:
+    """Refuse a `value` that is not of the annotation `kind`."""
+    from attrs import validators
+
+    def validator(kind: Any) -> Any:
+        origin, parts = get_origin(kind), get_args(kind)
+        if origin is Annotated:
+            bounds = (getattr(validators, name)(bound) for name, bound in parts[1].bounds.items())
+            return validators.and_(validator(parts[0]), *bounds)
+        if origin in (Union, UnionType):
+            return validators.or_(*map(validator, parts))
+        if origin is Literal:
+            return validators.in_(parts)
+        if origin in (Sequence, list, tuple):
+            filled = validators.and_(validators.instance_of((list, tuple)), validators.min_len(1))
+            return validators.deep_iterable(validator(parts[0]), filled)
+        if kind in (int, float):
+            number = validators.instance_of((int, kind)), validators.not_(validators.instance_of(bool))
+            return validators.and_(*number, validators.gt(-math.inf), validators.lt(math.inf))
+        return validators.instance_of(object if kind is Any else origin or kind)
+
+    try:
+        validator(kind)(None, SimpleNamespace(name=key), value)
+    except (TypeError, ValueError):
+        raise SettingError(f"{key} must be {_words(kind)}. Got {key}={'null' if value is None else value}.") from None
+
+
+def _words(kind: Any) -> str:
+    origin, parts = get_origin(kind), get_args(kind)
+    if origin is Annotated:
+        return parts[1].says
+    if origin in (Union, UnionType):
+        return ", or ".join(map(_words, parts))
+    if origin is Literal:
+        return "one of " * (len(parts) > 1) + ", ".join(map(str, parts))
+    if origin in (Sequence, list, tuple):
+        return f"a list, each item {_words(parts[0])}"
+    return _WORDS.get(kind, f"a {getattr(kind, '__name__', kind)}".lower())
+
+
+@dataclass(frozen=True)
+class Settings:
+    """A group of the config, checked when it is made. `prefix` is what its keys begin with there."""
+
+    prefix: ClassVar[str] = ""
+
+    def __post_init__(self) -> None:
+        for field in fields(self):
+            if not isinstance(field.type, str):
+                require(self.prefix + field.name, getattr(self, field.name), field.type)
+
+    @classmethod
+    def from_dict(cls, values: Mapping[str, Any]) -> Self:
+        known: dict[str, Any] = {field.name: field.type for field in fields(cls)}
+        group, listed = cls.prefix.rstrip("."), ", ".join(known)
+        if not isinstance(values, Mapping):
+            raise SettingError(f"{group} is a group of settings ({listed}), not {values!r}.")
+        if unknown := [key for key in values if key not in known]:
+            raise SettingError(f"{cls.prefix}{unknown[0]} is not a setting.\n{group} has: {listed}.")
+        return cls(**{key: known[key].from_dict(v) if is_dataclass(known[key]) else v for key, v in values.items()})
+
+
+def bind(key: str, settings: Mapping[str, Any], find: Callable[[str], Any] = pkgutil.resolve_name) -> partial[Any]:
+    """Import the class or function that `_target_` names, and bind the other settings as its arguments."""
+    arguments = {name: value for name, value in settings.items() if name not in ("_target_", "_partial_")}
+    if "_target_" not in settings:
+        raise SettingError(f"{key} needs a _target_ that names a class or function, as module.Name.")
+    target = str(settings["_target_"])
+    try:
+        return partial(find(target), **arguments)
+    except (ImportError, AttributeError, ValueError, TypeError) as error:
+        raise SettingError(
+            f"{key}._target_={target} cannot be imported: {error}\n"
+            "Name it as module.Name, with the module's folder on PYTHONPATH."
+        ) from None
+
+
+def build(key: str, target: partial[Any], *arguments: Any, **offered: Any) -> Any:
+    """Call what `bind` returned. Of `offered`, it gets those that it asks for and that the settings leave open."""
+    asked = inspect.signature(target.func).parameters.keys() - target.keywords.keys()
+    try:
+        return target(*arguments, **{name: value for name, value in offered.items() if name in asked})
+    except (TypeError, ValueError) as error:
+        raise SettingError(f"{key} does not fit the arguments of {target.func.__name__}: {error}") from None
