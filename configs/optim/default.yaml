@@ -1,4 +1,5 @@
 name: adamw # adamw | muon (on the blocks' matrices, with AdamW on the rest)
+optimizer: null # any torch optimizer in place of AdamW: {_target_: torch.optim.NAdam, ...its arguments}
 lr: 1.0e-3
 embedding_lr: null # of the embedding and an untied head; null: lr
 weight_decay: 0.1 # never on norms or other vectors
@@ -7,8 +8,9 @@ betas: [0.9, 0.95]
 eps: 1.0e-8
 momentum: 0.95 # Muon's
 
-schedule: wsd # wsd (warmup, stable, linear decay) | cosine
+schedule: wsd # wsd (warmup, stable, linear decay) | cosine | {_target_: ...}
 warmup: 0.1 # share of the run
+warmup_steps: null # the warmup in steps, in place of that share
 decay: 0.4 # share of the run; wsd only
 min_lr_share: 0.0 # share of the rate that the decay ends at
 
