@@ -2,10 +2,13 @@
 
 import importlib.util
 import os
+import tempfile
 
 import pytest
 import torch
 from hypothesis import settings
+
+from tests import forks
 
 os.environ["WANDB_ERROR_REPORTING"] = "false"
 os.environ["WANDB_MODE"] = "offline"
@@ -17,6 +20,13 @@ if "PYTEST_XDIST_WORKER" in os.environ:
 
 settings.register_profile("seeded", derandomize=True, deadline=None, database=None)
 settings.load_profile("seeded")
+
+
+def pytest_configure(config):
+    if "PYTEST_XDIST_WORKER" not in os.environ and not torch.cuda.is_available():  # CUDA does not survive a fork
+        folder = tempfile.TemporaryDirectory(prefix="forks-")
+        os.environ[forks.FOLDER] = folder.name
+        config.add_cleanup(folder.cleanup)
 
 
 def pytest_runtest_setup(item):

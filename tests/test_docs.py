@@ -3,7 +3,6 @@
 import json
 import re
 import shlex
-import subprocess
 import sys
 
 import pytest
@@ -11,6 +10,7 @@ from omegaconf import OmegaConf
 
 from capstan.__main__ import main
 from capstan.config import RECIPE, compose, flatten, resolve
+from tests.runs.harness import Process
 from train import train
 
 PAGES = [RECIPE / "README.md", *sorted((RECIPE / "docs").glob("*.md"))]
@@ -38,7 +38,9 @@ def test_the_commands_of_the_readme_run(tmp_path, monkeypatch, capsys):
         if program == "-m":
             main(arguments[1:])
         elif arguments[0] == "-m":
-            subprocess.run([sys.executable, RECIPE / program, *arguments, "logger=none"], check=True)
+            Process(
+                [sys.executable, RECIPE / program, *arguments, "logger=none"], tmp_path / "log", {}, tmp_path
+            ).finish()
         else:
             train(compose([*arguments, "logger=none"]))
     out, err = capsys.readouterr()

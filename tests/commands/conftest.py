@@ -1,8 +1,6 @@
 """A real run, checkpoints of random models for every architecture switch, and the commands called in this process."""
 
 import json
-import os
-import subprocess
 import sys
 from functools import reduce
 from types import SimpleNamespace
@@ -15,6 +13,7 @@ from capstan.__main__ import main
 from capstan.config import RECIPE
 from data import load_tokenizer
 from model import Decoder, DecoderConfig
+from tests.runs.harness import TRAIN, Process
 
 SWITCHES = {
     "default": {},
@@ -151,14 +150,10 @@ def run(tmp_path_factory):
         *("data.tokenizer=bpe", "data.vocab_size=280", "callbacks.samples.every_n_steps=8"),
         r'callbacks.samples.prompts=["Ship \${x} [b]","1984"]',
     ]
-    command = [sys.executable, "-m", "capstan", "train", *overrides]
-    done = subprocess.run(
-        command, cwd=RECIPE, env=os.environ | {"WANDB_MODE": "offline"}, capture_output=True, text=True
-    )
-    assert done.returncode == 0, done.stderr
+    output = Process([*TRAIN, *overrides], root / "log", {}, RECIPE).finish()
     (root / "train.jsonl").unlink()  # the commands need the checkpoint alone
     summary = json.loads((root / "run" / "summary.json").read_text())
-    return SimpleNamespace(path=root / "run", valid=root / "valid.jsonl", summary=summary, stderr=done.stderr)
+    return SimpleNamespace(path=root / "run", valid=root / "valid.jsonl", summary=summary, stderr=output)
 
 
 @pytest.fixture

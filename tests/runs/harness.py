@@ -14,6 +14,7 @@ import torch
 
 from callbacks.checkpoint_io import read_checkpoint
 from capstan.config import RECIPE, compose
+from tests import forks
 from train import train
 
 TRAIN = [sys.executable, str(RECIPE / "train.py")]
@@ -46,8 +47,9 @@ class Runner:
     def start(self, name, *extra, **options):
         return self.spawn([*TRAIN, *self.overrides(name, *extra)], **options)
 
-    def spawn(self, command, env=None, cwd=None):
-        process = Process(command, self.folder / f"process-{len(self.processes)}.log", env or {}, cwd or self.folder)
+    def spawn(self, command, env=None, cwd=None, log=None, fresh=False):
+        log = log or self.folder / f"process-{len(self.processes)}.log"
+        process = Process(command, log, env or {}, cwd or self.folder, fresh)
         self.processes.append(process)
         return process
 
@@ -58,20 +60,21 @@ class Runner:
             process.wait()
 
 
-class Process(subprocess.Popen):
-    """The leader of its own process group, as a shell's job is."""
+class Process:
+    """The leader of its own process group, as a shell's job is. Unless `fresh`, it comes from the fork server."""
 
-    def __init__(self, command, log, env, cwd):
+    def __init__(self, command, log, env, cwd, fresh=False):
         self.log = log
         env = {**os.environ, "OMP_NUM_THREADS": "1", **env}
         env.pop("WANDB_SERVICE", None)  # the helper process of an earlier run in this one
-        with log.open("wb") as file:
-            streams = {"stdin": subprocess.DEVNULL, "stdout": file, "stderr": file}
-            super().__init__(command, env=env, cwd=cwd, start_new_session=True, **streams)
+        self.process = forks.start(command, log, env, cwd, fresh)
+
+    def __getattr__(self, name):
+        return getattr(self.process, name)
 
     @property
     def output(self):
-        return self.log.read_text(errors="replace")
+        return self.log.read_text(errors="replace") if self.log.is_file() else ""
 
     def signal_group(self, number):
         with suppress(ProcessLookupError):
@@ -97,7 +100,7 @@ class Process(subprocess.Popen):
         deadline = time.monotonic() + 30
         while self.group_is_alive():
             assert time.monotonic() < deadline, f"a process was left behind\n{self.output}"
-            time.sleep(0.1)
+            time.sleep(0.02)
         return self.output
 
 

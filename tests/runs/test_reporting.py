@@ -10,7 +10,7 @@ import socket
 import subprocess
 import sys
 import time
-from contextlib import suppress
+from pathlib import Path
 
 import pytest
 import torch
@@ -40,31 +40,18 @@ def without_login(runner):
 def test_on_a_terminal_a_run_shows_a_bar_never_prompts_and_saves_at_ctrl_c(runner, without_login):
     ours, theirs = pty.openpty()
     overrides = runner.overrides("", "logger=wandb", "trainer.max_steps=100000", "callbacks.local_metrics.plot=true")
-    env = {
-        **os.environ,
-        **without_login,
-        "WANDB_SERVICE": "",
-        "TERM": "xterm",
-        "COLUMNS": "120",
-        "OMP_NUM_THREADS": "1",
-    }
-    streams = dict.fromkeys(("stdin", "stdout", "stderr"), theirs)
+    env = {**without_login, "TERM": "xterm", "COLUMNS": "120"}
+    process = runner.spawn([*TRAIN, *overrides], env, log=Path(os.ttyname(theirs)))
     screen, pressed = b"", False
-    with subprocess.Popen(
-        [*TRAIN, *overrides], cwd=runner.folder, env=env, start_new_session=True, **streams
-    ) as process:
-        os.close(theirs)
-        try:
-            with suppress(OSError):  # how Linux reports the end of a terminal's output
-                while text := os.read(ours, 4096):
-                    screen += text
-                    if not pressed and b"val loss" in screen:
-                        os.killpg(process.pid, signal.SIGINT)
-                        pressed = True
-            assert process.wait(60) == 128 + signal.SIGINT, screen.decode()
-        finally:
-            process.kill()
-            os.close(ours)
+    while process.poll() is None or select.select([ours], [], [], 0)[0]:
+        if select.select([ours], [], [], 0.05)[0]:
+            screen += os.read(ours, 4096)
+        if not pressed and b"val loss" in screen:
+            process.signal_group(signal.SIGINT)
+            pressed = True
+    os.close(ours)
+    os.close(theirs)
+    assert process.wait() == 128 + signal.SIGINT, screen.decode()
     screen, (run,) = screen.decode(), (runner.folder / "outputs").iterdir()
     for expected in ("parameters", "epochs", "attention   reference", "━", "tokens/s", "left", "Stopped by SIGINT"):
         assert expected in screen
