@@ -26,7 +26,8 @@ from pathlib import Path
 from filelock import FileLock
 
 FOLDER = "CAPSTAN_TEST_FORKS"  # names the session's folder for the server's socket; tests/conftest.py sets it
-PRELOAD = "torch._dynamo lightning.pytorch hydra wandb matplotlib.figure matplotlib.backends.backend_agg rich.progress"
+# Not wandb: importing it makes a temporary folder, which the first process to end would remove.
+PRELOAD = "torch._dynamo lightning.pytorch hydra matplotlib.figure matplotlib.backends.backend_agg rich.progress"
 SPARES = 4
 
 
