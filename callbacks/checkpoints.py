@@ -7,10 +7,10 @@ from typing import Any
 
 from lightning.pytorch import LightningModule
 
-from callbacks.base import RunCallback
-from callbacks.checkpoint_io import link, step_of
-from callbacks.trainer import RunTrainer
 from capstan.refusal import Refusal, require_integer
+from capstan.run.base import RunCallback
+from capstan.run.checkpoint_io import link, step_of
+from capstan.run.trainer import RunTrainer
 
 
 class Checkpoints(RunCallback):

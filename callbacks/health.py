@@ -5,8 +5,8 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from callbacks.base import RunCallback
 from capstan.refusal import require_integer
+from capstan.run.base import RunCallback
 from model.probe import probe
 
 

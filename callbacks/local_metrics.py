@@ -8,11 +8,11 @@ from typing import IO, Any
 
 from lightning.pytorch import LightningModule
 
-from callbacks.base import RunCallback
-from callbacks.checkpoint_io import atomic_file
-from callbacks.metrics import Row
-from callbacks.run_folder import to_json
-from callbacks.trainer import RunTrainer
+from capstan.run.base import RunCallback
+from capstan.run.checkpoint_io import atomic_file
+from capstan.run.folder import to_json
+from capstan.run.metrics import Row
+from capstan.run.trainer import RunTrainer
 
 _SECONDS_BETWEEN_PLOTS = 300
 

@@ -6,9 +6,9 @@ from typing import Any
 import torch
 from torch.profiler import ProfilerActivity, profile
 
-from callbacks.base import RunCallback
-from callbacks.trainer import RunTrainer
 from capstan.refusal import require_integer
+from capstan.run.base import RunCallback
+from capstan.run.trainer import RunTrainer
 
 
 class Profiler(RunCallback):

@@ -8,9 +8,9 @@ from lightning.pytorch import LightningModule
 from rich.console import Console
 from rich.progress import BarColumn, MofNCompleteColumn, Progress, TextColumn
 
-from callbacks.base import RunCallback
-from callbacks.metrics import Row
-from callbacks.trainer import RunTrainer
+from capstan.run.base import RunCallback
+from capstan.run.metrics import Row
+from capstan.run.trainer import RunTrainer
 
 _SECONDS_BETWEEN_DRAWS = 1.0  # a draw takes about a millisecond
 _SECONDS_BETWEEN_LINES = 10.0

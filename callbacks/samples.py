@@ -6,12 +6,12 @@ from typing import Any
 
 from lightning.pytorch import LightningModule
 
-from callbacks.base import RunCallback
-from callbacks.checkpoint_io import atomic_file
-from callbacks.run_folder import to_json
-from callbacks.trainer import RunTrainer
 from callbacks.weights_and_biases import WeightsAndBiases
 from capstan.refusal import Refusal, require_integer
+from capstan.run.base import RunCallback
+from capstan.run.checkpoint_io import atomic_file
+from capstan.run.folder import to_json
+from capstan.run.trainer import RunTrainer
 from model import SettingError
 from model.generation import Sampling, continuation_text, generate, plain_decoder
 

@@ -10,9 +10,9 @@ from typing import Any
 import torch
 from lightning.pytorch import LightningModule
 
-from callbacks.base import RunCallback
-from callbacks.metrics import Row
-from callbacks.trainer import RunTrainer
+from capstan.run.base import RunCallback
+from capstan.run.metrics import Row
+from capstan.run.trainer import RunTrainer
 from model.flops import peak_flops, training_flops
 
 WARMUP_STEPS = 10

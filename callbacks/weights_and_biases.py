@@ -7,10 +7,10 @@ from typing import Any
 
 from lightning.pytorch import LightningModule
 
-from callbacks.base import RunCallback
-from callbacks.metrics import Row
-from callbacks.trainer import RunTrainer
 from capstan.refusal import Refusal
+from capstan.run.base import RunCallback
+from capstan.run.metrics import Row
+from capstan.run.trainer import RunTrainer
 
 _MODES = (None, "online", "offline", "disabled")
 

@@ -21,9 +21,9 @@ from lightning.pytorch.plugins.environments import (
 from lightning.pytorch.utilities.exceptions import MisconfigurationException
 from lightning.pytorch.utilities.warnings import PossibleUserWarning
 
-from callbacks.run_folder import RunFolder
-from callbacks.trainer import RunTrainer
 from capstan.refusal import Refusal, require_integer
+from capstan.run.folder import RunFolder
+from capstan.run.trainer import RunTrainer
 from data import TextDataModule
 from losses import LinearCrossEntropy
 from model.hardware import DTYPES

@@ -6,10 +6,10 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
-from callbacks.checkpoint_io import list_checkpoints, read_checkpoint, read_newest_checkpoint, step_of
-from callbacks.run_folder import RunFolder
 from capstan.config import flatten, text_override
 from capstan.refusal import Refusal, require_integer
+from capstan.run.checkpoint_io import list_checkpoints, read_checkpoint, read_newest_checkpoint, step_of
+from capstan.run.folder import RunFolder
 from data import TextDataModule
 from model import DecoderConfig
 from model.module import LanguageModel

@@ -6,6 +6,13 @@ from importlib.machinery import ModuleSpec
 from types import ModuleType
 
 MOVED = {
+    "callbacks.base": "capstan.run.base",
+    "callbacks.checkpoint_io": "capstan.run.checkpoint_io",
+    "callbacks.failures": "capstan.run.failures",
+    "callbacks.metrics": "capstan.run.metrics",
+    "callbacks.run_folder": "capstan.run.folder",
+    "callbacks.stop": "capstan.run.stop",
+    "callbacks.trainer": "capstan.run.trainer",
     "model.attention.fused": "model.attention.triton_backend",
     "model.attention.fused_kernel": "model.attention.triton_kernel",
     "model.gradient_guard": "model.optim.guard",

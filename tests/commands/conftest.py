@@ -8,9 +8,9 @@ from types import SimpleNamespace
 import pytest
 import torch
 
-from callbacks.checkpoint_io import FORMAT_VERSION, write_checkpoint
 from capstan.__main__ import main
 from capstan.config import RECIPE
+from capstan.run.checkpoint_io import FORMAT_VERSION, write_checkpoint
 from data import load_tokenizer
 from model import Decoder, DecoderConfig
 from tests.runs.harness import TRAIN, Process

@@ -12,8 +12,8 @@ from contextlib import suppress
 import pytest
 import torch
 
-from callbacks.checkpoint_io import read_checkpoint
 from capstan.config import RECIPE, compose
+from capstan.run.checkpoint_io import read_checkpoint
 from tests import forks
 from train import train
 

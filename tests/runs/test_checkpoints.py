@@ -8,8 +8,8 @@ from pathlib import Path
 import pytest
 import torch
 
-from callbacks.checkpoint_io import CheckpointError, link, read_checkpoint
 from capstan.refusal import Refusal
+from capstan.run.checkpoint_io import CheckpointError, link, read_checkpoint
 from tests.runs.harness import assert_identical, column, meddle
 
 

@@ -13,8 +13,8 @@ from pathlib import Path
 import pytest
 import torch
 
-from callbacks.checkpoint_io import read_checkpoint
 from capstan.config import compose
+from capstan.run.checkpoint_io import read_checkpoint
 from data import Tokenizer
 from model import Decoder, DecoderConfig
 from tests.runs.harness import column

@@ -8,9 +8,9 @@ import sys
 
 import pytest
 
-from callbacks.checkpoint_io import read_checkpoint
 from capstan.config import RECIPE
 from capstan.refusal import Refusal
+from capstan.run.checkpoint_io import read_checkpoint
 from tests.runs.harness import (
     TRAIN,
     assert_identical,

@@ -5,13 +5,13 @@ import math
 
 import pytest
 import torch
+from model.gradient_guard import GradientGuard
 from omegaconf import OmegaConf
 
-from callbacks.checkpoint_io import read_checkpoint
 from capstan.config import RECIPE, compose, resolve
 from capstan.refusal import Refusal
+from capstan.run.checkpoint_io import read_checkpoint
 from model import Decoder, DecoderConfig
-from model.gradient_guard import GradientGuard
 from model.optim import DecoderOptimizer, OptimConfig
 from tests.runs.harness import assert_identical, assert_same_losses, column, meddle, rows, summary, weights
 

@@ -4,10 +4,10 @@ from typing import TYPE_CHECKING
 
 from lightning.pytorch import Callback
 
-from callbacks.metrics import Row
+from capstan.run.metrics import Row
 
 if TYPE_CHECKING:
-    from callbacks.trainer import RunTrainer
+    from capstan.run.trainer import RunTrainer
 
 
 class RunCallback(Callback):

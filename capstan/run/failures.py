@@ -4,11 +4,11 @@ import errno
 import math
 from typing import TYPE_CHECKING
 
-from callbacks.metrics import Row
 from capstan.refusal import Refusal
+from capstan.run.metrics import Row
 
 if TYPE_CHECKING:
-    from callbacks.trainer import RunTrainer
+    from capstan.run.trainer import RunTrainer
 
 _DISK_ERRORS = (errno.ENOSPC, errno.EDQUOT, errno.EFBIG, errno.EROFS, errno.EACCES)
 

@@ -19,13 +19,13 @@ from lightning.pytorch.plugins.environments import ClusterEnvironment
 from lightning.pytorch.strategies import DDPStrategy
 from torch.nn.parallel import DistributedDataParallel
 
-from callbacks.base import RunCallback
-from callbacks.checkpoint_io import read_checkpoint, write_checkpoint
-from callbacks.failures import explain, require_progress
-from callbacks.metrics import MetricQueue
-from callbacks.run_folder import RunFolder
-from callbacks.stop import StepRequests, Stopped
 from capstan.refusal import Refusal
+from capstan.run.base import RunCallback
+from capstan.run.checkpoint_io import read_checkpoint, write_checkpoint
+from capstan.run.failures import explain, require_progress
+from capstan.run.folder import RunFolder
+from capstan.run.metrics import MetricQueue
+from capstan.run.stop import StepRequests, Stopped
 from model.module import LanguageModel
 
 

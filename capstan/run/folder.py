@@ -14,13 +14,13 @@ from typing import IO, TYPE_CHECKING, Any
 import torch
 from omegaconf import OmegaConf
 
-from callbacks.checkpoint_io import FORMAT_VERSION, atomic_file
-from callbacks.metrics import Row
 from capstan.config import escape, text_override
 from capstan.refusal import Refusal
+from capstan.run.checkpoint_io import FORMAT_VERSION, atomic_file
+from capstan.run.metrics import Row
 
 if TYPE_CHECKING:
-    from callbacks.trainer import RunTrainer
+    from capstan.run.trainer import RunTrainer
 
 
 def to_json(row: Row, indent: int | None = None) -> str:
