@@ -37,7 +37,8 @@ test-gpu: setup ## Run the kernel and GPU tests on a CUDA GPU
 bench: setup ## Time whole steps and single ops on a GPU; needs CORPUS=folder
 	$(BIN)/python -m benchmarks.steps $(CORPUS) --ops $(ARGS)
 
-lint: setup ## Run ruff on all code and mypy on the source
+lint: setup ## Run ruff on all code, and mypy and the import rules on the source
 	$(BIN)/ruff check .
 	$(BIN)/ruff format --check .
+	$(BIN)/lint-imports --no-cache
 	$(BIN)/mypy

@@ -21,27 +21,29 @@ def train(cfg: DictConfig, command: Sequence[str] = ()) -> float:
     from capstan.start import find_start
     from model import Decoder, DecoderConfig, choose_paths
     from model.module import LanguageModel
-    from model.optim import OptimConfig
+    from model.optim import OptimConfig, check_targets
 
     # Refuse what cannot work before any download or compile. The vocabulary is not known yet.
     config = resolve(cfg)
     steps, tokens = run_length(config)
     optim = OptimConfig.from_dict(config["optim"])
+    check_targets(optim, steps)
     hardware = choose_hardware(config["trainer"])
     choose_paths(DecoderConfig.from_dict({**config["model"], "vocab_size": 1}), hardware.device, hardware.dtype)
     loss = build_loss(config["loss"], hardware)
     start = find_start(config, steps, timestamped="${now:" in str(cfg._get_node("run_dir")))
-    trainer = build_trainer(config, steps, hardware, start.run, command)
-
     data = build_data(config, tokens)
-    data.prepare()
-    start.check_data(data)
 
-    torch.manual_seed(config["seed"])
-    decoder = Decoder(DecoderConfig.from_dict({**config["model"], "vocab_size": data.tokenizer.vocab_size}))
-    module = LanguageModel(decoder, loss, optim, hardware.dtype, config["seed"], data.valid_bytes)
-    start.initialize(module)
-    return trainer.run(module, data)
+    with start.run.claimed(owner=hardware.is_rank_zero):
+        trainer = build_trainer(config, steps, hardware, start.run, command)
+        data.prepare()
+        start.check_data(data)
+
+        torch.manual_seed(config["seed"])
+        decoder = Decoder(DecoderConfig.from_dict({**config["model"], "vocab_size": data.tokenizer.vocab_size}))
+        module = LanguageModel(decoder, loss, optim, hardware.dtype, config["seed"])
+        start.initialize(module)
+        return trainer.run(module, data)
 
 
 @hydra.main(config_path="configs", config_name="config", version_base="1.3")

@@ -1,3 +1,3 @@
 """The Lightning callbacks of a run: metrics, checkpoints, samples and health."""
 
-import model.aliases  # noqa: F401  (the modules that moved from here to capstan/run/)
+from model.aliases import MOVED as MOVED  # lets the modules that moved to capstan/run/ be imported from here

@@ -7,10 +7,10 @@ from typing import Any
 
 from lightning.pytorch import LightningModule
 
-from capstan.refusal import Refusal, require_integer
-from capstan.run.base import RunCallback
+from capstan.run.base import RunCallback, checked
 from capstan.run.checkpoint_io import link, step_of
 from capstan.run.trainer import RunTrainer
+from model.settings import Count, Positive
 
 
 class Checkpoints(RunCallback):
@@ -23,20 +23,15 @@ class Checkpoints(RunCallback):
         keep-000100.ckpt   every `keep_every_n_steps`; never deleted
     """
 
+    @checked("callbacks.checkpoints")
     def __init__(
         self,
-        every_n_steps: int | None = 1000,
-        every_n_minutes: float | None = 15,
-        keep_last: int = 3,
+        every_n_steps: Count | None = 1000,
+        every_n_minutes: Positive | None = 15,
+        keep_last: Count = 3,
         keep_best: bool = True,
-        keep_every_n_steps: int | None = None,
+        keep_every_n_steps: Count | None = None,
     ) -> None:
-        for key, value in {"every_n_steps": every_n_steps, "keep_every_n_steps": keep_every_n_steps}.items():
-            if value is not None:
-                require_integer(f"callbacks.checkpoints.{key}", value)
-        require_integer("callbacks.checkpoints.keep_last", keep_last)
-        if every_n_minutes is not None and not (isinstance(every_n_minutes, (int, float)) and every_n_minutes > 0):
-            raise Refusal(f"callbacks.checkpoints.every_n_minutes must be above 0 or null, not {every_n_minutes!r}.")
         self.every_n_steps, self.keep_every_n_steps = every_n_steps, keep_every_n_steps
         self.keep_last, self.keep_best = keep_last, keep_best
         self.seconds = math.inf if every_n_minutes is None else 60 * every_n_minutes
@@ -63,10 +58,8 @@ class Checkpoints(RunCallback):
             due or self.best_step == step or trainer.at_last_step or trainer.requests.signal or trainer.requests.save
         ):
             return
-        trainer.paused = True
-        trainer.deliver_rows(wait=True)  # so that metrics.jsonl is never behind a checkpoint
         folder = trainer.folder.path / "checkpoints"
-        trainer.save_checkpoint(folder / "last.ckpt", weights_only=False)  # False: with the optimizer's state
+        trainer.save_checkpoint(folder / "last.ckpt")
         trainer.folder.saved_step = step
         if trainer.is_global_zero:
             self._name_and_prune(folder, step)

@@ -5,21 +5,21 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from capstan.refusal import require_integer
-from capstan.run.base import RunCallback
+from capstan.run.base import RunCallback, checked
 from model.probe import probe
+from model.settings import Count
 
 
 class Health(RunCallback):
     """Logs under `health/`, every `every_n_steps` and at the last step, on rank 0 and without waiting for the device.
 
     - Per layer, the largest attention score and the shares of scores and gates near their caps; and the mean
-      log-partition. They come from a plain forward pass over the start of the step's first row.
+      log-partition. They come from a plain forward pass over the start of the step's first sequence.
     - Per layer and for the rest, the norm of the gradient before clipping and of the update.
     """
 
-    def __init__(self, every_n_steps: int = 500) -> None:
-        require_integer("callbacks.health.every_n_steps", every_n_steps)
+    @checked("callbacks.health")
+    def __init__(self, every_n_steps: Count = 500) -> None:
         self.every_n_steps = every_n_steps
         self._before: list[Tensor] = []
 
@@ -50,9 +50,9 @@ class Health(RunCallback):
         metrics["weight_norm"] = self._norms(self._weights)["all"]
         total = pl_module.step_metrics["grad_norm"]  # free of fp16's loss scale
         metrics |= {f"grad_norm/{name}": share * total for name, share in self._gradient_shares.items()}
-        row = (batch[key][0, :1] for key in ("inputs", "document_ids"))
-        metrics |= probe(pl_module.decoder, *row)
-        trainer.logger.log_metrics({f"health/{key}": value for key, value in metrics.items()})
+        first = (batch[key][0, :1] for key in ("inputs", "document_ids"))
+        metrics |= probe(pl_module.decoder, *first)
+        trainer.collect({f"health/{key}": value for key, value in metrics.items()})
 
     def _norms(self, tensors: list[Tensor]) -> dict[str, Tensor]:
         each = torch._foreach_norm(tensors)

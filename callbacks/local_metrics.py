@@ -10,8 +10,7 @@ from lightning.pytorch import LightningModule
 
 from capstan.run.base import RunCallback
 from capstan.run.checkpoint_io import atomic_file
-from capstan.run.folder import to_json
-from capstan.run.metrics import Row
+from capstan.run.metrics import Row, to_json
 from capstan.run.trainer import RunTrainer
 
 _SECONDS_BETWEEN_PLOTS = 300

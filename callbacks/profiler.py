@@ -1,14 +1,14 @@
 """A PyTorch profiler trace of chosen steps."""
 
-import sys
 from typing import Any
 
 import torch
 from torch.profiler import ProfilerActivity, profile
 
-from capstan.refusal import require_integer
-from capstan.run.base import RunCallback
+from capstan.refusal import say
+from capstan.run.base import RunCallback, checked
 from capstan.run.trainer import RunTrainer
+from model.settings import Count
 
 
 class Profiler(RunCallback):
@@ -17,10 +17,8 @@ class Profiler(RunCallback):
     Each rank writes a trace for Perfetto or chrome://tracing, and a table of operators and kernels by their own time.
     """
 
-    def __init__(self, first_step: int | None = None, steps: int = 3) -> None:
-        if first_step is not None:
-            require_integer("callbacks.profiler.first_step", first_step)
-        require_integer("callbacks.profiler.steps", steps)
+    @checked("callbacks.profiler")
+    def __init__(self, first_step: Count | None = None, steps: Count = 3) -> None:
         self.first_step, self.steps = first_step, steps
         self._profile: profile | None = None
 
@@ -35,11 +33,8 @@ class Profiler(RunCallback):
         self._profile.start()
 
     def on_train_batch_end(self, trainer: Any, pl_module: Any, outputs: Any, batch: Any, batch_idx: int) -> None:
-        if self._profile is None or self.first_step is None:
-            return
-        if trainer.global_step < self.first_step + self.steps - 1 and not trainer.at_last_step:
-            return
-        self._write(trainer)
+        if self._profile and (trainer.global_step + 1 >= (self.first_step or 0) + self.steps or trainer.at_last_step):
+            self._write(trainer)
 
     def on_exception(self, trainer: Any, pl_module: Any, exception: BaseException) -> None:
         if self._profile is not None:
@@ -49,15 +44,12 @@ class Profiler(RunCallback):
         assert self._profile is not None
         finished, self._profile = self._profile, None
         finished.stop()
-        stem = (
-            trainer.folder.path
-            / "profile"
-            / f"steps-{self.first_step}-{trainer.global_step}-rank-{trainer.global_rank}"
-        )
+        name = f"steps-{self.first_step}-{trainer.global_step}-rank-{trainer.global_rank}"
+        stem = trainer.folder.path / "profile" / name
         stem.parent.mkdir(parents=True, exist_ok=True)
         finished.export_chrome_trace(f"{stem}.json")
         order = "self_device_time_total" if trainer.module.device.type == "cuda" else "self_cpu_time_total"
         table = finished.key_averages().table(sort_by=order, row_limit=100, max_name_column_width=100)
         stem.with_suffix(".txt").write_text(table, encoding="utf-8")
-        print(f"Wrote {stem}.json and .txt", file=sys.stderr)
+        say(f"Wrote {stem}.json and .txt")
         trainer.paused = True

@@ -26,7 +26,7 @@ class ProgressBar(RunCallback):
         self._shown = -float("inf")
 
     def on_train_start(self, trainer: Any, pl_module: LightningModule) -> None:
-        if trainer.is_global_zero and self._console.is_terminal:
+        if trainer.is_global_zero and self._console.is_terminal and not trainer.progress_bar_callback:
             columns = MofNCompleteColumn(), BarColumn(bar_width=20), TextColumn("{task.description}", markup=False)
             self._bar = Progress(
                 *columns, console=self._console, auto_refresh=False, transient=True, redirect_stdout=False

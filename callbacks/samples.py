@@ -1,22 +1,22 @@
 """Continue fixed prompts as the run goes, into samples.jsonl and W&B, and print one at the end."""
 
 import json
-import sys
-from typing import Any
+from typing import Annotated, Any
 
 from lightning.pytorch import LightningModule
 
 from callbacks.weights_and_biases import WeightsAndBiases
-from capstan.refusal import Refusal, require_integer
-from capstan.run.base import RunCallback
-from capstan.run.checkpoint_io import atomic_file
-from capstan.run.folder import to_json
+from capstan.refusal import Refusal, say
+from capstan.run.base import RunCallback, require
+from capstan.run.metrics import to_json
 from capstan.run.trainer import RunTrainer
 from model import SettingError
 from model.generation import Sampling, continuation_text, generate, plain_decoder
+from model.settings import Count, Rule
 
 FILE = "samples.jsonl"
 COLUMNS = ["step", "prompt", "continuation"]
+Prompts = Annotated[list[str], Rule("""a list of texts in quotes, such as '["Once, ","1984"]'""")]
 
 
 class Samples(RunCallback):
@@ -36,10 +36,8 @@ class Samples(RunCallback):
         top_p: float | None = None,
         seed: int = 0,
     ) -> None:
-        if not isinstance(prompts, list) or not all(isinstance(prompt, str) for prompt in prompts):
-            raise Refusal("""callbacks.samples.prompts is a list of texts in quotes, such as '["Once, ","1984"]'.""")
-        if every_n_steps is not None:
-            require_integer("callbacks.samples.every_n_steps", every_n_steps)
+        require("callbacks.samples.prompts", prompts or [""], Prompts)
+        require("callbacks.samples.every_n_steps", every_n_steps, Count | None)
         try:
             self.sampling = Sampling(max_new_tokens, temperature, top_k, top_p, seed)
         except SettingError as error:
@@ -59,8 +57,7 @@ class Samples(RunCallback):
             return
         trainer.paused = True
         self.rows += self._sample(trainer)
-        with atomic_file(trainer.folder.path / FILE) as file:
-            file.write("".join(map(to_json, self.rows)).encode())
+        trainer.folder.write(FILE, "".join(map(to_json, self.rows)))
         for callback in trainer.callbacks:  # type: ignore[attr-defined]
             if isinstance(callback, WeightsAndBiases):
                 import wandb
@@ -85,4 +82,4 @@ class Samples(RunCallback):
     def on_close(self, trainer: RunTrainer, exit_code: int) -> None:
         latest = [row for row in self.rows if row["step"] == trainer.global_step]
         if exit_code == 0 and latest:
-            print(f"Sample: {latest[0]['prompt'] + latest[0]['continuation']!r}", file=sys.stderr, flush=True)
+            say(f"Sample: {latest[0]['prompt'] + latest[0]['continuation']!r}")

@@ -71,13 +71,11 @@ class Throughput(RunCallback):
         event.record()
         return event
 
-    def _count_up_to(self, step: float) -> _Span:
+    def _count_up_to(self, step: int) -> _Span:
         """Add the steps up to `step` to the totals, and return the most settled kind among them."""
         first, early, steady = _Span(), _Span(), _Span()
         while self._steps and self._steps[0][0] <= step:
             _, tokens, start, end, waited = self._steps.popleft()
-            if self._cuda and not end.query():  # only at a checkpoint: a row arrives after its step has ended
-                end.synchronize()
             seconds = start.elapsed_time(end) / 1000 if self._cuda else end - start
             if self._all.steps >= WARMUP_STEPS:
                 spans = [steady, self._steady]
@@ -88,10 +86,10 @@ class Throughput(RunCallback):
             self.tokens += tokens
         return next((span for span in (steady, early) if span.steps), _Span() if self._compiles else first)
 
-    def _train_seconds(self) -> float:
+    def _train_seconds(self, more_steps: int = 0) -> float:
         """This process's steps, with those of the warm-up counted at the rate of the later ones."""
         span = next((span for span in (self._steady, self._after_first) if span.steps), self._all)
-        return span.seconds / span.steps * self._all.steps if span.steps else 0.0
+        return span.seconds / span.steps * (self._all.steps + more_steps) if span.steps else 0.0
 
     def complete_row(self, trainer: RunTrainer, row: Row) -> None:
         span = self._count_up_to(row["step"])
@@ -100,7 +98,7 @@ class Throughput(RunCallback):
             row["perf/tokens_per_s"] = span.tokens / span.seconds
             row["perf/data_wait_share"] = span.waited / span.seconds
             ids = trainer.module.host_document_ids
-            if self._peak_flops and (tokens := int(ids.count_nonzero())):
+            if self._peak_flops and (tokens := int((trainer.module.host_targets >= 0).sum())):
                 flops_per_s = training_flops(trainer.module.decoder.config, ids) / tokens * row["perf/tokens_per_s"]
                 row["perf/mfu"] = flops_per_s / (self._peak_flops * trainer.world_size)
         if self._steady.steps:
@@ -110,8 +108,9 @@ class Throughput(RunCallback):
         row["perf/peak_memory_mib"] = _peak_memory(trainer.module.device) / 2**20
 
     def state_dict(self) -> dict[str, Any]:
-        self._count_up_to(float("inf"))
-        return {"tokens": self.tokens, "seconds": self.earlier_seconds + self._train_seconds()}
+        """The steps since the last row count at the rate of those before."""
+        tokens = self.tokens + sum(step[1] for step in self._steps)
+        return {"tokens": tokens, "seconds": self.earlier_seconds + self._train_seconds(len(self._steps))}
 
     def load_state_dict(self, state_dict: dict[str, Any]) -> None:
         self.tokens, self.earlier_seconds = state_dict["tokens"], state_dict["seconds"]

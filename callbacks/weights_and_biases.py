@@ -3,16 +3,14 @@
 import importlib.util
 import secrets
 import sys
-from typing import Any
+from typing import Any, Literal
 
 from lightning.pytorch import LightningModule
 
 from capstan.refusal import Refusal
-from capstan.run.base import RunCallback
+from capstan.run.base import RunCallback, require
 from capstan.run.metrics import Row
 from capstan.run.trainer import RunTrainer
-
-_MODES = (None, "online", "offline", "disabled")
 
 
 class WeightsAndBiases(RunCallback):
@@ -34,8 +32,7 @@ class WeightsAndBiases(RunCallback):
     ) -> None:
         if importlib.util.find_spec("wandb") is None:
             raise Refusal("wandb is not installed. Install it, or set logger=none.")
-        if mode not in _MODES:
-            raise Refusal(f"logger.mode={mode} is unknown. Choose from online, offline, disabled, or null.")
+        require("logger.mode", mode, Literal["online", "offline", "disabled"] | None)
         named = {"project": project, "entity": entity, "name": name, "group": group}
         self._options: dict[str, Any] = {key: str(value) for key, value in named.items() if value is not None}
         self._options["tags"] = [str(tag) for tag in (tags if isinstance(tags, list) else [tags]) if tag is not None]

@@ -1,7 +1,6 @@
 """The `key=value` arguments of the commands that work on a finished run, and their `--help`."""
 
 import difflib
-import sys
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any, Literal
@@ -10,6 +9,7 @@ from hydra.core.override_parser.overrides_parser import OverridesParser
 from hydra.errors import HydraException
 
 from capstan.refusal import Refusal
+from capstan.refusal import say as say
 
 
 @dataclass(frozen=True)
@@ -75,8 +75,3 @@ def _help(command: str, purpose: str, keys: Mapping[str, Key]) -> str:
     width = max(map(len, shown))
     lines = [f"  {name:<{width}}  {text}" for name, text in shown.items()]
     return "\n".join([f"usage: capstan {command}{required} [key=value ...]\n", purpose.strip() + "\n", *lines])
-
-
-def say(message: str) -> None:
-    """Progress goes to stderr. Standard output is for the result."""
-    print(message, file=sys.stderr, flush=True)

@@ -21,10 +21,10 @@ from hydra.errors import CompactHydraException
 from hydra.types import RunMode
 from omegaconf import DictConfig
 
-from capstan.config import quote_if_needed, text_override
-from capstan.refusal import refusals
+from capstan.refusal import refusals, say
+from capstan.run import STOP_SIGNALS
+from capstan.text import quote_if_needed, text_override
 
-STOP_SIGNALS = (signal.SIGTERM, signal.SIGUSR1, signal.SIGINT)
 _PARENT = "CAPSTAN_PARENT_PID"
 _failed_jobs: list[int] = []
 
@@ -45,7 +45,7 @@ def launch(main: Callable[[], object]) -> None:
         raise SystemExit(128 + signal.SIGINT) from None
     finally:
         if _failed_jobs:
-            print(f"Failed jobs: {', '.join(map(str, _failed_jobs))}", file=sys.stderr)
+            say(f"Failed jobs: {', '.join(map(str, _failed_jobs))}")
     if _failed_jobs:  # Optuna's sweeper returns normally after failed trials
         raise SystemExit(1)
 
@@ -79,12 +79,12 @@ def _run_child(script: str, logs: bool) -> float:
     if stop:
         again = [argument for argument in sys.argv if not argument.startswith(("run_dir=", "resume="))]
         again = [sys.executable, *again, text_override("run_dir", folder.parent), "resume=auto"]
-        print(f"The sweep was stopped. To go on with all its jobs:\n  {shlex.join(again)}", file=sys.stderr)
+        say(f"The sweep was stopped. To go on with all its jobs:\n  {shlex.join(again)}")
         raise SystemExit(128 + stop)
     if code:
         _failed_jobs.append(hydra.job.num)
         message = f"Job {hydra.job.num} ({name}) failed with exit code {code}."
-        print(message, file=sys.stderr, flush=True)
+        say(message)
         raise JobFailed(message)
     loss = json.loads((folder / "summary.json").read_text(encoding="utf-8")).get("val/loss")
     return math.nan if loss is None else loss

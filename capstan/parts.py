@@ -2,122 +2,61 @@
 
 import inspect
 import logging
-import os
 import warnings
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass
+from pathlib import Path
 from typing import Any
 
 import hydra
-import torch
-from lightning.fabric.utilities.device_parser import _parse_gpu_ids
 from lightning.pytorch import Callback, Trainer
-from lightning.pytorch.plugins.environments import (
-    ClusterEnvironment,
-    LightningEnvironment,
-    SLURMEnvironment,
-    TorchElasticEnvironment,
-)
+from lightning.pytorch import callbacks as stock
+from lightning.pytorch.loggers import Logger
+from lightning.pytorch.strategies import ParallelStrategy
 from lightning.pytorch.utilities.exceptions import MisconfigurationException
 from lightning.pytorch.utilities.warnings import PossibleUserWarning
 
-from capstan.refusal import Refusal, require_integer
+from capstan.refusal import Refusal
+from capstan.run.base import require
 from capstan.run.folder import RunFolder
+from capstan.run.strategy import Hardware, choose_hardware, choose_strategy
 from capstan.run.trainer import RunTrainer
 from data import TextDataModule
 from losses import LinearCrossEntropy
-from model.hardware import DTYPES
+from model.settings import Count
 
-_PRECISION_ALIASES = {"32": "32-true", "bf16": "bf16-mixed", "16": "16-mixed"}
-_STRATEGIES = ("auto", "ddp", "ddp_find_unused_parameters_true")
+__all__ = ["Hardware", "build_data", "build_loss", "build_trainer", "choose_hardware"]
+
+_ACCUMULATION = "Accumulation follows from data.global_batch_size and data.batch_size."
+_EPOCHS = "It counts epochs, while a run counts steps."
 
 # Lightning's arguments that would break "one batch is one optimizer step", and what replaces each.
 _NOT_FOR_TRAINER = {
-    "accumulate_grad_batches": "Accumulation follows from data.global_batch_size and data.batch_size.",
+    "accumulate_grad_batches": _ACCUMULATION,
     "gradient_clip_val": "Set optim.grad_clip.",
     "gradient_clip_algorithm": "Set optim.grad_clip.",
     "check_val_every_n_epoch": "Set trainer.val_check_interval, in steps.",
     "enable_checkpointing": "Set callbacks.checkpoints=null to write none.",
     "enable_progress_bar": "Set callbacks.progress=null to hide it.",
-    "enable_model_summary": "Every run opens with its own summary.",
+    "enable_model_summary": "Add Lightning's ModelSummary under callbacks.NAME.",
     "default_root_dir": "Set run_dir.",
-    "use_distributed_sampler": "The loader gives each rank its rows.",
+    "use_distributed_sampler": "The loader gives each rank its sequences.",
     "callbacks": "Add them under callbacks.NAME, each with a _target_.",
-    "logger": "Set logger=wandb or logger=none.",
+    "logger": "Set logger=wandb, csv, tensorboard or none.",
     **dict.fromkeys(("plugins", "barebones"), "The recipe sets it itself."),
     **dict.fromkeys(
         ("max_epochs", "min_epochs", "limit_train_batches", "overfit_batches", "fast_dev_run"),
         "Set total_tokens or trainer.max_steps.",
     ),
 }
-
-
-@dataclass(frozen=True)
-class Hardware:
-    device: torch.device  # this process's; under Lightning's own launcher, the first
-    dtype: torch.dtype  # of the computation; weights stay fp32
-    devices: int | list[int]  # on each node: CPU processes, or GPU indices
-    environment: ClusterEnvironment
-
-
-def choose_hardware(trainer: Mapping[str, Any]) -> Hardware:
-    """Read `trainer.accelerator`, `.devices`, `.num_nodes` and `.precision`."""
-    precision = _PRECISION_ALIASES.get(str(trainer["precision"]), str(trainer["precision"]))
-    if precision not in DTYPES:
-        raise Refusal(f"trainer.precision={precision} is not supported. Choose from {', '.join(DTYPES)}.")
-    accelerator, devices, nodes = trainer["accelerator"], trainer["devices"], trainer["num_nodes"]
-    if accelerator not in ("auto", "cpu", "cuda", "gpu"):
-        raise Refusal(f"trainer.accelerator={accelerator} is not supported. Choose from auto, cpu, cuda.")
-    require_integer("trainer.num_nodes", nodes)
-    environment = _cluster_environment()
-
-    if accelerator == "cpu" or (accelerator == "auto" and not torch.cuda.is_available()):
-        devices = 1 if devices in ("auto", -1) else devices
-        require_integer("trainer.devices", devices)
-        _check_ranks(environment, devices, nodes)
-        return Hardware(torch.device("cpu"), DTYPES[precision], devices, environment)
-
-    if not torch.cuda.is_available():
-        raise Refusal(
-            f"This experiment needs a CUDA GPU (trainer.accelerator={accelerator}), and PyTorch {torch.__version__} "
-            "finds none here.\nOn a CPU, use experiment=tiny, which takes data.path too."
-        )
-    try:
-        indices = _parse_gpu_ids(-1 if devices == "auto" else devices, include_cuda=True)
-    except (MisconfigurationException, TypeError, ValueError):
-        indices = None
-    if not indices:
-        raise Refusal(
-            f"trainer.devices={devices} does not fit the {torch.cuda.device_count()} GPU(s) here.\n"
-            "Give a count, a list of indices such as [0], or auto for all."
-        )
-    _check_ranks(environment, len(indices), nodes)
-    return Hardware(torch.device("cuda", indices[environment.local_rank()]), DTYPES[precision], indices, environment)
-
-
-def _cluster_environment() -> ClusterEnvironment:
-    if TorchElasticEnvironment.detect():
-        return TorchElasticEnvironment()
-    # A job of one task starts its own ranks, as it would outside SLURM. Requeueing is the batch script's business.
-    if int(os.environ.get("SLURM_NTASKS", 1)) > 1 and SLURMEnvironment.detect():
-        return SLURMEnvironment(auto_requeue=False)
-    return LightningEnvironment()
-
-
-def _check_ranks(environment: ClusterEnvironment, devices: int, nodes: int) -> None:
-    if isinstance(environment, LightningEnvironment):
-        return
-    ranks = environment.world_size()
-    if isinstance(environment, SLURMEnvironment):
-        launcher, started_nodes = "SLURM", int(os.environ.get("SLURM_NNODES", nodes))
-    else:
-        launcher, started_nodes = "torchrun", int(os.environ.get("GROUP_WORLD_SIZE", nodes))
-    if (devices * nodes, nodes) != (ranks, started_nodes):
-        raise Refusal(
-            f"{launcher} started {ranks} process(es) on {started_nodes} node(s), but the config asks for {devices} on "
-            f"each of {nodes}.\nStart one process per device, and set trainer.devices={ranks // started_nodes} "
-            f"trainer.num_nodes={started_nodes}."
-        )
+# Lightning's callbacks that cannot work in such a run, and why.
+_NOT_FOR_A_RUN = {
+    stock.StochasticWeightAveraging: f"{_EPOCHS} WeightAveraging works.",
+    stock.GradientAccumulationScheduler: f"{_EPOCHS} {_ACCUMULATION}",
+    stock.BaseFinetuning: _EPOCHS,
+    stock.ModelPruning: _EPOCHS,
+    stock.BatchSizeFinder: "It restarts the loop, and would change the global batch. Set data.batch_size.",
+    stock.LearningRateFinder: "It restarts the loop, and the schedule sets the rate. Sweep optim.lr with -m.",
+}
 
 
 def build_loss(settings: Mapping[str, Any], hardware: Hardware) -> LinearCrossEntropy:
@@ -131,65 +70,117 @@ def build_loss(settings: Mapping[str, Any], hardware: Hardware) -> LinearCrossEn
 
 
 def build_data(config: Mapping[str, Any], tokens: int) -> TextDataModule:
-    _check_keys("data", config["data"], TextDataModule)
     return TextDataModule(**config["data"], seed=config["seed"], cache_dir=config["cache_dir"], total_tokens=tokens)
 
 
 def build_trainer(
     config: Mapping[str, Any], steps: int, hardware: Hardware, run: RunFolder, command: Sequence[str]
 ) -> RunTrainer:
-    arguments = dict(config["trainer"])
-    for key, advice in _NOT_FOR_TRAINER.items():
-        if key in arguments:
-            raise Refusal(f"trainer.{key} does not apply here. {advice}")
-    _check_keys("trainer", arguments, Trainer)
-    if arguments["strategy"] not in _STRATEGIES:
-        raise Refusal(
-            f"trainer.strategy={arguments['strategy']} is not supported. Choose from {', '.join(_STRATEGIES)}."
-        )
-    devices = hardware.devices if isinstance(hardware.devices, int) else len(hardware.devices)
-    if devices * arguments["num_nodes"] > 1 and arguments["strategy"] == "auto":
-        arguments["strategy"] = "ddp"
-    if config["model"]["cuda_graph"] is True and arguments["strategy"] != "auto":
+    for key in config["trainer"].keys() & _NOT_FOR_TRAINER.keys():
+        raise Refusal(f"trainer.{key} does not apply here. {_NOT_FOR_TRAINER[key]}")
+    _check_keys("trainer", config["trainer"], Trainer)
+    arguments = _build_each("trainer", config["trainer"])
+    arguments["strategy"] = choose_strategy(arguments["strategy"], hardware.ranks)
+    if config["model"]["cuda_graph"] is True and isinstance(arguments["strategy"], ParallelStrategy):
         raise Refusal("model.cuda_graph=true works on one GPU, without DDP. Set model.cuda_graph=false.")
     if arguments["val_check_interval"] is None:
         arguments["val_check_interval"] = steps
-    require_integer("trainer.val_check_interval", arguments["val_check_interval"])
-    require_integer("trainer.log_every_n_steps", arguments["log_every_n_steps"])
+    for key in ("val_check_interval", "log_every_n_steps"):
+        require(f"trainer.{key}", arguments[key], Count)
     del arguments["precision"]  # no autocast: the module is given the dtype
     arguments |= {"accelerator": hardware.device.type, "devices": hardware.devices, "max_steps": steps}
 
+    _hush_lightning()
     named = {f"callbacks.{name}": settings for name, settings in (config.get("callbacks") or {}).items()}
-    named["logger"] = config.get("logger")
-    callbacks = [_build_callback(key, settings) for key, settings in named.items() if settings]
-    # Lightning's tips (more workers, an unused GPU, cloud loggers) would bury the run's own summary.
-    for name in ("lightning.pytorch", "lightning.fabric"):
-        logging.getLogger(name).setLevel(logging.WARNING)
-    warnings.filterwarnings("ignore", category=PossibleUserWarning)
-    warnings.filterwarnings("ignore", message=r".*LeafSpec.*is deprecated|You have overridden `transfer_batch")
+    named |= _name_loggers(config.get("logger") or {})
+    watchers = [_build_watcher(key, settings, run.path) for key, settings in named.items() if settings]
+    callbacks = [watcher for watcher in watchers if isinstance(watcher, Callback)]
+    loggers = [watcher for watcher in watchers if isinstance(watcher, Logger)]
     run.command = list(command)
     try:
-        return RunTrainer(run, callbacks, hardware.environment, **arguments)
-    except MisconfigurationException as error:
+        return RunTrainer(run, callbacks, hardware.environment, loggers=loggers, **arguments)
+    except (MisconfigurationException, RuntimeError) as error:
         raise Refusal(f"A trainer setting is wrong: {error}") from error
 
 
-def _build_callback(key: str, settings: Any) -> Callback:
+def _name_loggers(settings: Any) -> dict[str, Any]:
+    """The group is one logger itself if it has a `_target_`, and each entry that has one is another."""
+    if not isinstance(settings, Mapping):
+        return {f"logger.{n}": each for n, each in enumerate(settings if isinstance(settings, list) else [settings])}
+    others = {key: value for key, value in settings.items() if _has_target(value) or "_target_" not in settings}
+    first = {key: value for key, value in settings.items() if key not in others}
+    return {"logger": first} | {f"logger.{key}": value for key, value in others.items()}
+
+
+def _build_watcher(key: str, settings: Any, folder: Path) -> Callback | Logger:
+    target = _find_class(key, settings)
+    if not issubclass(target, Callback | Logger):
+        raise Refusal(f"{key}._target_ must name a Lightning callback or logger, not {target.__name__}.")
+    if reason := _why_not(target, settings):
+        raise Refusal(f"{key}: {target.__name__} cannot work here. {reason}")
+    if issubclass(target, Logger) and "save_dir" in inspect.signature(target).parameters:
+        settings = {**settings, "save_dir": str(settings.get("save_dir") or folder)}
+    return _build(key, settings)
+
+
+def _why_not(target: type, settings: Mapping[str, Any]) -> str | None:
+    for key, value in settings.items() if target.__module__.startswith("lightning.") else ():
+        each_validation = (key, value) == ("every_n_epochs", 1)  # ModelCheckpoint's default
+        if value == "epoch" or ("epoch" in key and value and not each_validation):
+            return f"With {key}={value} it counts epochs, while a run counts steps."
+        if key == "train_time_interval" and value:
+            return f"Lightning ignores {key} under manual optimization. Set callbacks.checkpoints.every_n_minutes."
+    return next((reason for kind, reason in _NOT_FOR_A_RUN.items() if issubclass(target, kind)), None)
+
+
+def _build(key: str, settings: Mapping[str, Any]) -> Any:
     """Like Hydra's `instantiate`, which would read `${...}` in a resolved string a second time."""
-    if not isinstance(settings, Mapping) or "_target_" not in settings:
-        raise Refusal(f"{key} needs a _target_ that names a Lightning callback, or null to switch it off.")
-    arguments = dict(settings)
+    target = _find_class(key, settings)
+    arguments = {name: value for name, value in settings.items() if name != "_target_"}
+    _check_keys(key, arguments, target)
+    lightning_s = target.__module__.startswith("lightning.")  # a class of the user's gets its settings as they are
+    arguments = _build_each(key, arguments) if lightning_s else arguments
     try:
-        target = hydra.utils.get_class(arguments.pop("_target_"))
+        return target(**arguments)
+    except (ImportError, MisconfigurationException, TypeError, ValueError) as error:
+        if isinstance(error, TypeError | ValueError) and not lightning_s:
+            raise
+        raise Refusal(f"{key}: {target.__name__} cannot be set up. {error}") from error
+
+
+def _build_each(group: str, settings: Mapping[str, Any]) -> dict[str, Any]:
+    return {key: _build(f"{group}.{key}", value) if _has_target(value) else value for key, value in settings.items()}
+
+
+def _has_target(settings: Any) -> bool:
+    return isinstance(settings, Mapping) and "_target_" in settings
+
+
+def _find_class(key: str, settings: Any) -> type:
+    if not _has_target(settings):
+        raise Refusal(f"{key} needs a _target_ that names a Lightning callback or logger, or null to switch it off.")
+    try:
+        return hydra.utils.get_class(settings["_target_"])
     except (ImportError, ValueError) as error:
         raise Refusal(f"{key}._target_ cannot be loaded: {error}") from error
-    _check_keys(key, arguments, target)
-    return target(**arguments)
 
 
 def _check_keys(group: str, settings: Mapping[str, Any], target: type) -> None:
-    parameters = inspect.signature(target).parameters
-    if any(parameter.kind is parameter.VAR_KEYWORD for parameter in parameters.values()):
+    try:
+        parameters = inspect.signature(target).parameters
+    except ValueError:  # a class written in C, such as timedelta
         return
-    for key in settings.keys() - parameters.keys():
-        raise Refusal(f"{group}.{key} is not a setting. There are: {', '.join(parameters)}.")
+    if not any(parameter.kind is parameter.VAR_KEYWORD for parameter in parameters.values()):
+        for key in settings.keys() - parameters.keys():
+            raise Refusal(f"{group}.{key} is not a setting. There are: {', '.join(parameters)}.")
+
+
+def _hush_lightning() -> None:
+    """Its tips (more workers, an unused GPU, cloud loggers) would bury the run's own summary. Its callbacks speak."""
+    for name in ("lightning.pytorch", "lightning.fabric"):
+        logging.getLogger(name).setLevel(logging.WARNING)
+    for name in ("lightning.pytorch.callbacks", "lightning.pytorch.profilers"):
+        logging.getLogger(name).setLevel(logging.INFO)
+    warnings.filterwarnings("ignore", category=PossibleUserWarning)
+    unfounded = ".*LeafSpec.*is deprecated", "You have overridden `transfer_batch", "Using ModelCheckpoint with manual"
+    warnings.filterwarnings("ignore", message="|".join([*unfounded, ".*WeightAveraging .* overrides the configure_"]))

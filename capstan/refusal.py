@@ -3,8 +3,10 @@
 import sys
 from collections.abc import Iterator
 from contextlib import contextmanager
+from types import SimpleNamespace
 from typing import Any
 
+from attrs import validators as check
 from hydra.errors import CompactHydraException, OverrideParseException
 from omegaconf.errors import OmegaConfBaseException
 
@@ -29,10 +31,19 @@ def refusals() -> Iterator[None]:
         ours = isinstance(error, ValueError) and type(error).__module__.split(".")[0] in _PACKAGES
         if not ours and not isinstance(error, (CompactHydraException, OverrideParseException, OmegaConfBaseException)):
             raise
-        print(f"Error: {error}", file=sys.stderr, flush=True)
+        say(f"Error: {error}")
         raise SystemExit(1) from None
 
 
 def require_integer(key: str, value: Any, least: int = 1) -> None:
-    if isinstance(value, bool) or not isinstance(value, int) or value < least:
-        raise Refusal(f"{key} must be a whole number, {least} or more, not {value!r}.")
+    """For the commands that do without torch, which importing `model.settings` brings in."""
+    rules: list[Any] = [check.instance_of(int), check.not_(check.instance_of(bool)), check.ge(least)]
+    try:
+        check.and_(*rules)(None, SimpleNamespace(name=key), value)  # type: ignore[arg-type]
+    except (TypeError, ValueError):
+        raise Refusal(f"{key} must be a whole number, {least} or more, not {value!r}.") from None
+
+
+def say(message: str) -> None:
+    """Progress goes to stderr. Standard output is for the result."""
+    print(message, file=sys.stderr, flush=True)

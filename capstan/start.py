@@ -1,15 +1,14 @@
 """Decide how a run begins (fresh, resumed or from another run's weights) and in which folder."""
 
-import sys
 from collections.abc import Mapping
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
-from capstan.config import flatten, text_override
-from capstan.refusal import Refusal, require_integer
+from capstan.refusal import Refusal, require_integer, say
 from capstan.run.checkpoint_io import list_checkpoints, read_checkpoint, read_newest_checkpoint, step_of
 from capstan.run.folder import RunFolder
+from capstan.text import flatten, text_override
 from data import TextDataModule
 from model import DecoderConfig
 from model.module import LanguageModel
@@ -100,7 +99,7 @@ def find_start(config: dict[str, Any], steps: int, timestamped: bool) -> Start:
 
 
 def _resume(source: Path, folder: Path | None, config: dict[str, Any], steps: int, timestamped: bool) -> RunFolder:
-    path, checkpoint = read_newest_checkpoint(source, warn=lambda text: print(f"Warning: {text}", file=sys.stderr))
+    path, checkpoint = read_newest_checkpoint(source, warn=lambda text: say(f"Warning: {text}"))
     step, record = checkpoint["global_step"], checkpoint["capstan"]
     if changes := _model_changes(checkpoint, config):
         raise Refusal(
@@ -137,9 +136,11 @@ def _resume(source: Path, folder: Path | None, config: dict[str, Any], steps: in
         run.notes.append(f"Resuming at step {step} from {path}.")
     if steps != record["steps"] and step < steps:
         before, now = OptimConfig.from_dict(record["config"]["optim"]), OptimConfig.from_dict(config["optim"])
+        # A schedule that only the checkpoint names is not imported.
+        was = before.lr * before.factor(step - 1, record["steps"]) if before.schedule == now.schedule else None
         run.notes.append(
             f"The run now has {steps} steps instead of {record['steps']}, and its schedule is laid out anew over them: "
-            f"the rate goes from {before.lr * before.factor(step - 1, record['steps']):.3g} at step {step} to "
+            f"the rate goes {'' if was is None else f'from {was:.3g} at step {step} '}to "
             f"{now.lr * now.factor(step, steps):.3g} at the next ({now.describe(steps)})."
         )
     for group in ("optim", "loss"):
@@ -157,9 +158,10 @@ def _require_no_run(folder: Path) -> None:
 
 
 def _require_same_optimizer(checkpoint: Mapping[str, Any], config: Mapping[str, Any], other_way: str) -> None:
-    theirs, ours = checkpoint["capstan"]["config"]["optim"]["name"], config["optim"]["name"]
-    if theirs != ours:
-        raise Refusal(f"The checkpoint holds the state of {theirs}, not {ours}.\nSet optim.name={theirs}, {other_way}.")
+    theirs, ours = (OptimConfig.from_dict(each["optim"]) for each in (checkpoint["capstan"]["config"], config))
+    if theirs.label != ours.label:
+        fix = f"optim.name={theirs.name}" if theirs.name != ours.name else "optim.optimizer as it was"
+        raise Refusal(f"The checkpoint holds the state of {theirs.label}, not {ours.label}.\nSet {fix}, {other_way}.")
 
 
 def _model_changes(checkpoint: Mapping[str, Any], config: Mapping[str, Any]) -> list[str]:

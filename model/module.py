@@ -12,7 +12,7 @@ from lightning.pytorch.strategies import ParallelStrategy
 from lightning.pytorch.utilities.model_helpers import is_overridden
 from torch import Tensor
 
-from model import Decoder
+from model import Decoder, SettingError
 from model.cuda_graph import GraphedStep
 from model.gradient_guard import GradientGuard
 from model.muon import muon_path
@@ -22,8 +22,9 @@ from model.optim import DecoderOptimizer, OptimConfig
 class LanguageModel(LightningModule):
     """A decoder with its loss and optimizer.
 
-    A step never waits for the device. Its figures stay there, in `step_metrics`, for whoever wants to read them.
-    `loss` is a `losses.LinearCrossEntropy`; `valid_bytes` gives each validation source's size in UTF-8 bytes.
+    A step never waits for the device: its figures stay there, in `step_metrics` and in Lightning's `callback_metrics`.
+    `loss` is a `losses.LinearCrossEntropy`. `valid_bytes` gives each validation source's size in UTF-8 bytes, or 0
+    where the tokenizer loses text; by default it is the data module's.
     """
 
     def __init__(
@@ -31,20 +32,27 @@ class LanguageModel(LightningModule):
         decoder: Decoder,
         loss: Any,
         optim: OptimConfig,
-        compute_dtype: torch.dtype,
-        seed: int,
-        valid_bytes: Mapping[str, int],
+        compute_dtype: torch.dtype = torch.float32,
+        seed: int = 0,
+        valid_bytes: Mapping[str, int] | None = None,
     ) -> None:
         super().__init__()
         self.automatic_optimization = False
         self.decoder, self.loss, self.optim = decoder, loss, optim
-        self.compute_dtype, self.seed, self.valid_bytes = compute_dtype, seed, dict(valid_bytes)
+        self.compute_dtype, self.seed, self.valid_bytes = compute_dtype, seed, dict(valid_bytes or {})
         self.initial_optimizer_state: dict[str, Any] | None = None
         self.paths: dict[str, str] = {}
         self.step_metrics: dict[str, Tensor | float] = {}
         self.validation_metrics: dict[str, float] = {}
+        self._configured = False
 
     def configure_model(self) -> None:
+        if self._configured:  # a callback may have asked for it early
+            return
+        if getattr(self.trainer.precision_plugin, "scaler", None):
+            raise SettingError("LanguageModel scales the loss itself. Set its compute_dtype, not the precision.")
+        self._configured = True
+        self.valid_bytes = self.valid_bytes or self.trainer.datamodule.valid_bytes  # type: ignore[attr-defined]
         device = self.trainer.strategy.root_device
         self.to(device)
         paths = self.decoder.prepare(device, self.compute_dtype)
@@ -60,6 +68,9 @@ class LanguageModel(LightningModule):
         scale_loss = self.compute_dtype == torch.float16
         self.guard = GradientGuard(self.optim.grad_clip, self.optim.spike_factor, scale_loss, device)
 
+    def teardown(self, stage: str) -> None:
+        self._configured = False
+
     def _backward_has_hooks(self) -> bool:
         """Whether DDP or a callback needs Python to run during a backward pass, which a replayed graph leaves out."""
         return isinstance(self.trainer.strategy, ParallelStrategy) or any(
@@ -69,22 +80,33 @@ class LanguageModel(LightningModule):
         )
 
     def configure_optimizers(self) -> DecoderOptimizer:
+        if self.trainer.max_steps < 1:
+            raise SettingError("The schedule needs the run's length. Give the Trainer max_steps.")
         self.optimizer = DecoderOptimizer(self.decoder, self.optim)
         if self.initial_optimizer_state is not None:
             self.optimizer.load_state_dict(self.initial_optimizer_state)
             self.initial_optimizer_state = None
         return self.optimizer
 
+    def on_train_start(self) -> None:
+        self._set_rate()
+
+    def _set_rate(self) -> None:
+        """For the coming step, and before it starts, which is when LearningRateMonitor looks."""
+        self._factor = self.optim.factor(self.global_step, self.trainer.max_steps)
+        self.optimizer.set_rate(self._factor)
+
     def transfer_batch_to_device(self, batch: dict[str, Any], device: torch.device, dataloader_idx: int) -> Any:
         if self.trainer.training:
-            self.host_document_ids = batch["document_ids"]  # FLOPs are counted from these, without a copy back
+            self._set_rate()
+            self.host_document_ids, self.host_targets = batch["document_ids"], batch["targets"]  # for counting FLOPs
         asynchronous = device.type == "cuda"
         return {
             key: v.to(device, non_blocking=asynchronous) if isinstance(v, Tensor) else v for key, v in batch.items()
         }
 
     def training_step(self, batch: dict[str, Any]) -> None:
-        """`inputs`, `targets` and `document_ids` are [micro_batches, rows, seq_len]."""
+        """`inputs`, `targets` and `document_ids` are [micro_batches, sequences, seq_len]."""
         step, ranks, strategy = self.global_step, self.trainer.world_size, self.trainer.strategy
         self._reseed(step)
         # DDP averages over ranks, so this makes the step's loss the mean over all its targets, however they are split.
@@ -101,24 +123,23 @@ class LanguageModel(LightningModule):
             losses = strategy.reduce(losses, reduce_op="sum") / ranks
 
         norm, gradient_divisor, skip = self.guard([p.grad for p in self.optimizer.weights if p.grad is not None])
-        factor = self.optim.factor(step, self.trainer.max_steps)
-        self.optimizer.set_rate(factor)
         self.optimizers().step(divisor=gradient_divisor, skip=skip)  # type: ignore[union-attr, call-overload]
         self.optimizer.zero_grad(set_to_none=True)
 
         self.step_metrics = {
             "train/loss": losses[0],
             "train/z_loss": losses[1],
-            "lr": self.optim.lr * factor,
+            "lr": torch.tensor(self.optim.lr * self._factor, dtype=torch.float64),  # on the host: a copy would wait
             "grad_norm": norm,
             "train/skipped_steps": self.guard.skipped,
             "train/skipped_in_a_row": self.guard.skipped_in_a_row,
         }
         if self.guard.scale_loss:
             self.step_metrics["train/loss_scale"] = self.guard.loss_scale
+        self.log_dict(self.step_metrics)
 
     def micro_step(self, inputs: Tensor, targets: Tensor, document_ids: Tensor, divisor: float | Tensor) -> Tensor:
-        """Forward and backward of [rows, seq_len]. Returns its share of the step's [cross-entropy, z-loss]."""
+        """Forward and backward of [sequences, seq_len]. Returns its share of the step's [cross-entropy, z-loss]."""
         states = self.decoder(inputs, document_ids)
         objective, cross_entropy, z_loss = self.loss(states, self.decoder.head_weight, targets, divisor=divisor)
         self.manual_backward(objective * self.guard.loss_scale if self.guard.scale_loss else objective)
@@ -139,22 +160,26 @@ class LanguageModel(LightningModule):
     def validation_step(self, batch: dict[str, Tensor]) -> None:
         states = self.decoder(batch["inputs"], batch["document_ids"], alone=True)
         logprobs = self.loss.token_logprobs(states, self.decoder.head_weight, batch["targets"])
-        rows = torch.stack((-logprobs.double().sum(1), (batch["targets"] >= 0).double().sum(1)), dim=1)
-        self._sums.index_add_(0, batch["source"], rows)
+        sums = torch.stack((-logprobs.double().sum(1), (batch["targets"] >= 0).double().sum(1)), dim=1)
+        self._sums.index_add_(0, batch["source"], sums)
 
     def on_validation_epoch_end(self) -> None:
+        if self.trainer.sanity_checking:
+            return
         sums = self.trainer.strategy.reduce(self._sums, reduce_op="sum").cpu()
-        nats, targets = sums.sum(0).tolist()
-        self.validation_metrics = {"val/loss": nats / targets}
+        sets = {"val": (*sums.sum(0).tolist(), sum(self.valid_bytes.values()))}
+        if len(self.valid_bytes) > 1:
+            sources = zip(self.valid_bytes.items(), sums.tolist(), strict=True)
+            sets |= {f"val/{name}": (nats, targets, size) for (name, size), (nats, targets) in sources if targets}
         # Bytes are known for whole sources only, so `limit_val_batches` leaves bits per byte out.
         whole = self.trainer.num_val_batches[0] == len(self.trainer.val_dataloaders)  # type: ignore[arg-type]
-        if whole:
-            self.validation_metrics["val/bits_per_byte"] = nats / math.log(2) / sum(self.valid_bytes.values())
-        for (name, size), (nats, targets) in zip(self.valid_bytes.items(), sums.tolist(), strict=True):
-            if len(self.valid_bytes) > 1 and targets:
-                self.validation_metrics[f"val/{name}/loss"] = nats / targets
-                if whole:
-                    self.validation_metrics[f"val/{name}/bits_per_byte"] = nats / math.log(2) / size
+        self.validation_metrics = {}
+        for name, (nats, targets, size) in sets.items():
+            self.validation_metrics[f"{name}/loss"] = nats / targets
+            if whole and all(self.valid_bytes.values()):
+                self.validation_metrics[f"{name}/bits_per_byte"] = nats / math.log(2) / size
+        for key, value in self.validation_metrics.items():  # the same on every rank
+            self.log(key, torch.tensor(value, dtype=torch.float64), prog_bar=key == "val/loss", batch_size=1)
 
     def on_save_checkpoint(self, checkpoint: dict[str, Any]) -> None:
         checkpoint["gradient_guard"] = self.guard.state_dict()

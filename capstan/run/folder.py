@@ -3,34 +3,28 @@
 import errno
 import fcntl
 import itertools
-import json
-import math
 import shlex
-import sys
 import time
+from collections.abc import Iterator
+from contextlib import contextmanager, suppress
 from pathlib import Path
-from typing import IO, TYPE_CHECKING, Any
+from typing import IO, Any
 
 import torch
 from omegaconf import OmegaConf
 
-from capstan.config import escape, text_override
-from capstan.refusal import Refusal
+from capstan.refusal import Refusal, say
 from capstan.run.checkpoint_io import FORMAT_VERSION, atomic_file
-from capstan.run.metrics import Row
-
-if TYPE_CHECKING:
-    from capstan.run.trainer import RunTrainer
-
-
-def to_json(row: Row, indent: int | None = None) -> str:
-    """Strict JSON: NaN and infinity become null."""
-    finite = {key: None if isinstance(v, float) and not math.isfinite(v) else v for key, v in row.items()}
-    return json.dumps(finite, indent=indent, ensure_ascii=False) + "\n"
+from capstan.run.metrics import Row, to_json
+from capstan.text import escape, text_override
+from data.batches import split_step
 
 
 class RunFolder:
-    """`path=None` asks for a new folder under outputs/. With `unique`, a name that is taken gets a suffix."""
+    """`path=None` asks for a new folder under outputs/. With `unique`, a name that is taken gets a suffix.
+
+    `config` is only kept, to be written down. `trainer` is the `RunTrainer` that trains in the folder.
+    """
 
     def __init__(self, path: Path | None, config: dict[str, Any], unique: bool = False) -> None:
         self.path = path or Path("outputs") / time.strftime("%Y-%m-%d_%H-%M-%S")
@@ -55,14 +49,30 @@ class RunFolder:
         """Whether this is a resume in the folder that the checkpoint came from."""
         return self.earlier_folder is not None and self.earlier_folder.resolve() == self.path.resolve()
 
-    def settle(self, trainer: "RunTrainer") -> None:
-        """Rank 0 makes the folder and tells the others, whose clocks may have named another."""
+    @contextmanager
+    def claimed(self, owner: bool) -> Iterator[None]:
+        """The `owner`, rank 0, makes the folder and holds it. A new folder that gets nothing is removed again."""
+        new = owner and (self._unique or not self.path.exists())
+        if owner:
+            self._claim()
+        try:
+            yield
+        finally:
+            if new and [path.name for path in self.path.iterdir()] == [".lock"]:
+                with suppress(OSError):
+                    (self.path / ".lock").unlink()
+                    self.path.rmdir()
+            if self._lock:
+                self._lock.close()
+
+    def settle(self, trainer: Any) -> None:
+        """Rank 0 tells the others its folder, since their clocks may have named another."""
         if self.resumed:
             record = self.resumed["capstan"]
             self.first_step = self.saved_step = self.resumed["global_step"]
             self.latest = dict(record["metrics"])
-            self.same_validation = record["valid_data"] == _data(trainer).valid_identity()
-        if trainer.is_global_zero:
+            self.same_validation = record["valid_data"] == trainer.datamodule.valid_identity()
+        if trainer.is_global_zero and not self._lock:
             self._claim()
         path, first_step = trainer.strategy.broadcast((str(self.path), self.first_step))
         if first_step != self.first_step:
@@ -71,7 +81,7 @@ class RunFolder:
                 "Put run_dir on a file system that all nodes share."
             )
         self.path = Path(path)
-        self.config["run_dir"] = trainer._default_root_dir = path
+        self.config = self.config | {"run_dir": path}
 
     def _claim(self) -> None:
         try:
@@ -96,37 +106,39 @@ class RunFolder:
                 ) from None
             self.notes.append("This file system has no locks, so nothing keeps a second process out of this folder.")
 
-    def open(self, trainer: "RunTrainer") -> None:
-        with atomic_file(self.path / "config.yaml") as file:
-            file.write(OmegaConf.to_yaml(escape(self.config)).encode())
-        if tokenizer := _data(trainer).tokenizer.state().get("json"):  # for `init_from` on other data
-            with atomic_file(self.path / "tokenizer.json") as file:
-                file.write(tokenizer.encode())
+    def open(self, trainer: Any) -> None:
+        self.write("config.yaml", OmegaConf.to_yaml(escape(self.config)))
+        if tokenizer := trainer.datamodule.tokenizer.state().get("json"):
+            self.write("tokenizer.json", tokenizer)
         self.is_open = True
-        print(self._describe(trainer), file=sys.stderr, flush=True)
+        say(self._describe(trainer))
 
-    def _describe(self, trainer: "RunTrainer") -> str:
-        module, data, steps = trainer.module, self.config["data"], trainer.max_steps
-        rows, length = data["global_batch_size"], data["seq_len"]
-        micro_batches = math.ceil(math.ceil(rows / trainer.world_size) / data["batch_size"])
+    def write(self, name: str, text: str) -> None:
+        with atomic_file(self.path / name) as file:
+            file.write(text.encode())
+
+    def _describe(self, trainer: Any) -> str:
+        module, data, steps = trainer.module, trainer.datamodule, trainer.max_steps
+        sequences, length = data.global_batch_size, data.seq_len
+        micro_batches, _ = split_step(sequences, data.batch_size, trainer.world_size)
         device = torch.cuda.get_device_name(module.device) if module.device.type == "cuda" else "CPU"
         dtype = str(module.compute_dtype).removeprefix("torch.")
         compiled = "compiled" if module.decoder.config.compile else "not compiled"
         lines = {
             "run": str(self.path),
             "parameters": f"{_count_parameters(trainer):,}",
-            **_data(trainer).describe(steps),
-            "steps": f"{steps:,} of {rows} x {length} tokens, {steps * rows * length:,} in all",
+            **data.describe(steps),
+            "steps": f"{steps:,} of {sequences} x {length} tokens, {steps * sequences * length:,} in all",
             "devices": f"{trainer.world_size} x {device}, {micro_batches} micro-batch(es) a step, {dtype}, {compiled}",
-            "optimizer": f"{module.optim.name} at {module.optim.lr:g}, {module.optim.describe(steps)}",
+            "optimizer": f"{module.optim.label} at {module.optim.lr:g}, {module.optim.describe(steps)}",
             **module.paths,
         }
         width = max(map(len, lines))
         return "\n".join([*(f"{key:<{width}}  {text}" for key, text in lines.items()), *self.notes])
 
-    def record(self, trainer: "RunTrainer") -> dict[str, Any]:
+    def record(self, trainer: Any) -> dict[str, Any]:
         """A checkpoint's `capstan` entry: plain values only."""
-        data = _data(trainer)
+        data = trainer.datamodule
         return {
             "format_version": FORMAT_VERSION,
             "model": trainer.module.decoder.config.to_dict(),
@@ -138,19 +150,18 @@ class RunFolder:
             "metrics": self.latest,
         }
 
-    def write_summary(self, trainer: "RunTrainer", status: str = "running") -> None:
+    def write_summary(self, trainer: Any, status: str = "running") -> None:
         summary = self.latest | {
             "step": trainer.global_step,
             "steps": trainer.max_steps,
             "status": status,
             "parameters": _count_parameters(trainer),
-            "valid_data": _data(trainer).valid_identity(),
+            "valid_data": trainer.datamodule.valid_identity(),
             "paths": trainer.module.paths,
         }
-        with atomic_file(self.path / "summary.json") as file:
-            file.write(to_json(summary, indent=2).encode())
+        self.write("summary.json", to_json(summary, indent=2))
 
-    def close(self, trainer: "RunTrainer", exit_code: int) -> None:
+    def close(self, trainer: Any, exit_code: int) -> None:
         try:
             self.write_summary(trainer, {0: "finished", 1: "failed"}.get(exit_code, "stopped"))
         finally:
@@ -171,9 +182,5 @@ class RunFolder:
         return f"To resume from step {self.saved_step}:\n  {shlex.join([*kept, *where])}"
 
 
-def _data(trainer: "RunTrainer") -> Any:
-    return trainer.datamodule  # type: ignore[attr-defined]
-
-
-def _count_parameters(trainer: "RunTrainer") -> int:
+def _count_parameters(trainer: Any) -> int:
     return sum(p.numel() for p in trainer.module.decoder.parameters())

@@ -1,8 +1,9 @@
 """Carry a step's figures from the device to the host without making the device wait."""
 
+import json
+import math
 from collections import deque
 from collections.abc import Iterator, Mapping
-from dataclasses import dataclass
 from typing import Any
 
 import torch
@@ -12,52 +13,52 @@ from torch import Tensor
 Row = dict[str, Any]  # "step", and a number for each metric
 
 
-@dataclass
-class _Copy:
-    row: Row
-    keys: list[str]
-    values: Tensor
-    done: torch.cuda.Event | None
+def to_json(row: Row, indent: int | None = None) -> str:
+    """Strict JSON: NaN and infinity become null."""
+    finite = {key: None if isinstance(v, float) and not math.isfinite(v) else v for key, v in row.items()}
+    return json.dumps(finite, indent=indent, ensure_ascii=False) + "\n"
 
 
 class MetricQueue(Logger):
     """Gathers the values of the current step into one row, and hands rows out once their copy has arrived.
 
-    It is the trainer's logger, so `self.log` and `trainer.logger.log_metrics` both add to the row. The second takes
-    0-d tensors as they are, where the first waits for them.
+    It is the trainer's last logger, so what a callback sends to each logger joins the row, as does `self.log`.
     """
 
-    name = "metrics"
+    name = "lightning_logs"  # ModelCheckpoint's default folder is named after the first logger
     version = 0
 
     def __init__(self) -> None:
         super().__init__()
         self.current: dict[str, Tensor | float] = {}
-        self._copies: deque[_Copy] = deque()
+        self.sent_to_all: set[str] = set()  # keys that the other loggers get from the callback itself
+        self._copies: deque[tuple[Row, list[str], Tensor, torch.cuda.Event | None]] = deque()
 
     def log_metrics(self, metrics: Mapping[str, Tensor | float], step: int | None = None) -> None:
-        self.current.update((key, value) for key, value in metrics.items() if key != "epoch")
+        self.current.update(metrics)
+        self.sent_to_all.update(metrics)
 
     def log_hyperparams(self, params: Any, *args: Any, **kwargs: Any) -> None:
-        """The config goes to config.yaml and to W&B directly."""
+        """The config is in config.yaml."""
 
     def close_row(self, step: int, metrics: Mapping[str, Tensor | float], device: torch.device) -> None:
-        row: Row = {"step": step, **metrics, **self.current}
+        row: Row = {"step": step, **metrics, **self.current} | {"step": step}
         self.current = {}
+        row |= {key: value.item() for key, value in row.items() if isinstance(value, Tensor) and value.is_cpu}
         keys = [key for key, value in row.items() if isinstance(value, Tensor)]
-        values, done = torch.stack([row[key].detach().to(device, torch.float32) for key in keys]), None
+        values, done = torch.stack([row[key].detach().float() for key in keys]) if keys else torch.empty(0), None
         if device.type == "cuda":
             values = values.to("cpu", non_blocking=True)  # into pinned memory
             done = torch.cuda.Event()
             done.record()
-        self._copies.append(_Copy(row, keys, values, done))
+        self._copies.append((row, keys, values, done))
 
     def arrived(self, wait: bool) -> Iterator[Row]:
         while self._copies:
-            copy = self._copies[0]
-            if copy.done is not None and not copy.done.query():
+            row, keys, values, done = self._copies[0]
+            if done is not None and not done.query():
                 if not wait:
                     return
-                copy.done.synchronize()
+                done.synchronize()
             self._copies.popleft()
-            yield copy.row | dict(zip(copy.keys, copy.values.tolist(), strict=True))
+            yield row | dict(zip(keys, values.tolist(), strict=True))

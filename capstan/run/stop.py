@@ -10,7 +10,7 @@ from typing import Any
 import torch
 import torch.distributed as dist
 
-from capstan.launch import STOP_SIGNALS
+from capstan.run import STOP_SIGNALS
 
 
 class Stopped(BaseException):

@@ -4,36 +4,35 @@ import atexit
 import math
 import os
 import signal
-import sys
 import time
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from contextlib import ExitStack
 from pathlib import Path
 from typing import Any
 
-import torch
-from lightning.pytorch import Callback, LightningDataModule, LightningModule, Trainer
-from lightning.pytorch.loops import _TrainingEpochLoop
+from lightning.pytorch import Callback, LightningDataModule, LightningModule
+from lightning.pytorch.callbacks import Checkpoint, ProgressBar
+from lightning.pytorch.loggers import Logger
 from lightning.pytorch.plugins import CheckpointIO
 from lightning.pytorch.plugins.environments import ClusterEnvironment
-from lightning.pytorch.strategies import DDPStrategy
-from torch.nn.parallel import DistributedDataParallel
+from lightning.pytorch.strategies import Strategy
 
-from capstan.refusal import Refusal
+from capstan.refusal import Refusal, say
 from capstan.run.base import RunCallback
 from capstan.run.checkpoint_io import read_checkpoint, write_checkpoint
 from capstan.run.failures import explain, require_progress
 from capstan.run.folder import RunFolder
-from capstan.run.metrics import MetricQueue
+from capstan.run.internals import StepTrainer
+from capstan.run.metrics import MetricQueue, Row
 from capstan.run.stop import StepRequests, Stopped
+from capstan.run.strategy import choose_strategy
 from model.module import LanguageModel
 
 
-class RunTrainer(Trainer):
+class RunTrainer(StepTrainer):
     """After each step: validate if due, close the step's row of metrics, agree on stopping, then save."""
 
-    log_every_n_steps: int
-    _default_root_dir: str
+    datamodule: Any
 
     def __init__(
         self,
@@ -41,7 +40,8 @@ class RunTrainer(Trainer):
         callbacks: Sequence[Callback],
         environment: ClusterEnvironment,
         *,
-        strategy: str,
+        strategy: str | Strategy,
+        loggers: Sequence[Logger] = (),
         **arguments: Any,
     ) -> None:
         self.folder, self.metrics, self.requests = folder, MetricQueue(), StepRequests()
@@ -50,31 +50,21 @@ class RunTrainer(Trainer):
         self.paused = False  # since the last step: validation or a checkpoint took time that is not training
         self.step_ended = 0.0  # time.perf_counter() when the loop went to fetch the next batch
         self._hooks = [callback for callback in callbacks if isinstance(callback, RunCallback)]
-        ddp = _BlockwiseDDP(gradient_as_bucket_view=True, find_unused_parameters=strategy.endswith("true"))
         super().__init__(
-            strategy="auto" if strategy == "auto" else ddp,
+            strategy=choose_strategy(strategy),
             callbacks=[_Setup(), *callbacks],
-            logger=self.metrics,
-            plugins=[_AtomicIO(folder), environment],
-            max_epochs=-1,
-            check_val_every_n_epoch=None,
+            logger=[*loggers, self.metrics],
+            plugins=[_AtomicIO(self), environment],
             use_distributed_sampler=False,
-            enable_checkpointing=False,
-            enable_progress_bar=False,
+            enable_checkpointing=any(isinstance(callback, Checkpoint) for callback in callbacks),
+            enable_progress_bar=any(isinstance(callback, ProgressBar) for callback in callbacks),
             enable_model_summary=False,
             **{"num_sanity_val_steps": 0, **arguments},
         )
-        self.fit_loop.epoch_loop = _StepLoop(self, self.min_steps, self.max_steps)
-        # Lightning's SIGTERM handler exits with 0, and starts a collective wherever the signal finds a rank.
-        self._signal_connector.register_signal_handlers = lambda: None  # type: ignore[method-assign]
 
     @property
     def module(self) -> LanguageModel:
         return self.lightning_module  # type: ignore[return-value]
-
-    @property
-    def at_last_step(self) -> bool:
-        return self.global_step >= self.max_steps or self.should_stop
 
     def run(self, module: LanguageModel, data: LightningDataModule) -> float:
         """Fit, and return the last validation loss. A stop exits with 128 + the signal's number."""
@@ -94,14 +84,15 @@ class RunTrainer(Trainer):
             raise SystemExit(exit_code)
         return self.folder.latest.get("val/loss", math.nan)
 
+    def collect(self, metrics: Mapping[str, Any]) -> None:
+        """Add values to this step's row. Tensors stay on their device, so nothing waits."""
+        self.metrics.current.update(metrics)
+
     def end_step(self) -> None:
         step, module = self.global_step, self.module
-        if self.validated:
-            self.metrics.log_metrics(module.validation_metrics)
-            self.paused = True
         if not self.is_global_zero:
             self.metrics.current.clear()
-        elif self.metrics.current or step % self.log_every_n_steps == 0 or self.at_last_step:
+        elif self.metrics.current or self.at_last_step:
             self.metrics.close_row(step, module.step_metrics, module.device)
         self.deliver_rows(wait=self.validated or self.at_last_step)
         if self.validated and self.is_global_zero:
@@ -120,16 +111,25 @@ class RunTrainer(Trainer):
             for callback in self._hooks:
                 callback.complete_row(self, row)
             self.folder.latest |= row
+            self.progress_bar_metrics["train/loss"] = row["train/loss"]
             for callback in self._hooks:
                 callback.on_row(self, row)
+            self.send_to_loggers(row)
             require_progress(row, self)
 
+    def send_to_loggers(self, row: Row) -> None:
+        values = {key: value for key, value in row.items() if key != "step" and key not in self.metrics.sent_to_all}
+        for logger in self.loggers[:-1]:
+            logger.log_metrics(values, step=row["step"])
+            logger.save()
+
+    def save_checkpoint(self, filepath: Any, weights_only: bool | None = False, storage_options: Any = None) -> None:
+        self.paused = True
+        self.deliver_rows(wait=True)  # so that metrics.jsonl is never behind a checkpoint
+        super().save_checkpoint(filepath, weights_only, storage_options)
+
     def _close(self, exit_code: int) -> None:
-        # Lightning's watcher kills rank 0 when a rank that it started exits non-zero, even while it closes its files.
-        watched = getattr(self.strategy.launcher, "procs", [])
-        children = list(watched)
-        watched.clear()
-        orderly = exit_code != 1
+        children, orderly = self.take_children(), exit_code != 1
         if not orderly:
             for child in children:
                 child.kill()
@@ -142,10 +142,10 @@ class RunTrainer(Trainer):
                     for callback in reversed(self._hooks):
                         stack.callback(callback.on_close, self, exit_code)
         except OSError as error:
-            print(f"Warning: could not finish writing {self.folder.path}: {error}", file=sys.stderr)
+            say(f"Warning: could not finish writing {self.folder.path}: {error}")
         if self.is_global_zero and exit_code > 1:
             name = signal.Signals(self.requests.signal).name
-            print(f"Stopped by {name} at step {self.global_step}. {self.folder.how_to_resume()}", file=sys.stderr)
+            say(f"Stopped by {name} at step {self.global_step}. {self.folder.how_to_resume()}")
         if orderly:
             self.requests.barrier()  # torchrun and srun end all ranks once one has exited non-zero
         for child in children:
@@ -159,59 +159,38 @@ class _Setup(Callback):
     def setup(self, trainer: Any, pl_module: LightningModule, stage: str) -> None:
         trainer.requests.listen()
         trainer.folder.settle(trainer)
+        trainer.set_root_dir(str(trainer.folder.path))
 
     def on_fit_start(self, trainer: Any, pl_module: LightningModule) -> None:
         if trainer.is_global_zero:
             trainer.folder.open(trainer)
+            for logger in trainer.loggers:
+                logger.log_hyperparams(trainer.folder.config)
 
-    def on_validation_end(self, trainer: Any, pl_module: LightningModule) -> None:
-        trainer.validated = not trainer.sanity_checking
+    def on_validation_end(self, trainer: Any, pl_module: Any) -> None:
+        if not trainer.sanity_checking:
+            trainer.validated = trainer.paused = True
+            trainer.folder.latest |= pl_module.validation_metrics  # ModelCheckpoint saves before the row is closed
 
-    def on_save_checkpoint(self, trainer: Any, pl_module: LightningModule, checkpoint: dict[str, Any]) -> None:
-        checkpoint["capstan"] = trainer.folder.record(trainer)
+    def on_fit_end(self, trainer: Any, pl_module: LightningModule) -> None:
+        if late := trainer.metrics.current:  # logged with `on_epoch=True`, or after the last row
+            trainer.send_to_loggers({key: float(value) for key, value in late.items()} | {"step": trainer.global_step})
 
     def on_load_checkpoint(self, trainer: Any, pl_module: LightningModule, checkpoint: dict[str, Any]) -> None:
         # The step is all the position there is. Lightning's loop state would replay a validation, and ties the file
         # to Lightning's release.
         checkpoint.pop("loops", None)
-        trainer.fit_loop.epoch_loop.start_at(checkpoint["global_step"])
-
-
-class _StepLoop(_TrainingEpochLoop):
-    trainer: RunTrainer
-
-    def start_at(self, step: int) -> None:
-        progress = self.manual_optimization.optim_step_progress.total
-        progress.ready = progress.completed = self._batches_that_stepped = step
-
-    def on_advance_end(self, data_fetcher: Any) -> None:
-        super().on_advance_end(data_fetcher)
-        self.trainer.end_step()
-
-    def _should_check_val_fx(self, data_fetcher: Any) -> bool:
-        trainer = self.trainer
-        return trainer.enable_validation and (
-            self.global_step % trainer.val_check_interval == 0 or trainer.at_last_step
-        )  # type: ignore[operator]
-
-    def _broadcast_sigterm_tensor(self) -> None:
-        """Lightning reads a flag back from the GPU before each step. `StepRequests` does that job on the CPU."""
-
-
-class _BlockwiseDDP(DDPStrategy):
-    def _setup_model(self, model: torch.nn.Module) -> DistributedDataParallel:
-        # Compiled block by block, gradients already go out between blocks; Dynamo need not split the graphs further.
-        torch._dynamo.config.optimize_ddp = False
-        # Lightning builds this on a side stream, where every gradient would then be accumulated.
-        return DistributedDataParallel(model, device_ids=self.determine_ddp_device_ids(), **self._ddp_kwargs)
+        trainer.start_at(checkpoint["global_step"])
 
 
 class _AtomicIO(CheckpointIO):
-    def __init__(self, folder: RunFolder) -> None:
-        self._folder = folder
+    """Every checkpoint goes through here, also those of a ModelCheckpoint, and so gets the run's record."""
+
+    def __init__(self, trainer: RunTrainer) -> None:
+        self._trainer, self._folder = trainer, trainer.folder
 
     def save_checkpoint(self, checkpoint: dict[str, Any], path: Any, storage_options: Any = None) -> None:
-        write_checkpoint(checkpoint, Path(path))
+        write_checkpoint(checkpoint | {"capstan": self._folder.record(self._trainer)}, Path(path))
 
     def load_checkpoint(self, path: Any, map_location: Any = None, weights_only: bool | None = None) -> dict[str, Any]:
         checkpoint, self._folder.resumed = self._folder.resumed, None  # read and checked before the trainer was built

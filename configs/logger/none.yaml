@@ -1,1 +1,1 @@
-# No W&B. The run folder still gets all the metrics.
+# No logger. The run folder still gets all the metrics.

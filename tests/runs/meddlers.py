@@ -99,6 +99,11 @@ class Observe(Callback):
             module.log(f"seen/log_lr_{number}", math.log(group["lr"]))
 
 
+class ObserveBuckets(Callback):
+    def on_train_batch_end(self, trainer, module, outputs, batch, batch_idx):
+        module.log("seen/bucket_mib", trainer.model.bucket_bytes_cap / 2**20)
+
+
 class Strict(Callback):
     """After step `after`, any compile raises; and so does any wait for the GPU outside validation and the last step."""
 

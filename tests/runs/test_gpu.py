@@ -61,6 +61,14 @@ def test_a_cuda_graph_trains_as_launches_do_and_gives_way_to_hooks_and_ddp(runne
         train(runner, "ddp", "model.cuda_graph=true", "trainer.strategy=ddp")
 
 
+def test_stock_loggers_make_no_step_wait_and_weight_averaging_works_with_a_cuda_graph(runner):
+    logged = train(runner, "logged", "logger=csv", meddle("Strict", after=20))
+    assert summary(logged)["seen/strict_steps"] == 50 and (logged / "csv/version_0/metrics.csv").is_file()
+    averaged = train(runner, "averaged", "+callbacks.mean._target_=lightning.pytorch.callbacks.WeightAveraging")
+    assert summary(averaged)["paths"]["step"] == "cuda graph" and distance(averaged, logged) < 0.02
+    assert summary(logged)["val/loss"] < summary(averaged)["val/loss"] < 4  # this early, the mean lags
+
+
 def test_ddp_over_nccl_with_one_rank_matches_one_device(runner):
     runner.start("ddp", *GPU, "trainer.strategy=ddp", meddle("Strict", after=20)).finish()
     ddp, plain = runner.folder / "ddp", train(runner, "plain")
