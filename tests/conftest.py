@@ -1,5 +1,6 @@
 """What every test shares: no W&B traffic, and Triton's interpreter where there is no GPU."""
 
+import gc
 import importlib.util
 import os
 import tempfile
@@ -14,6 +15,9 @@ os.environ["WANDB_ERROR_REPORTING"] = "false"
 os.environ["WANDB_MODE"] = "offline"
 if not torch.cuda.is_available():
     os.environ["TRITON_INTERPRET"] = "1"
+    # Inductor would import torch in new processes: one for each instruction set that it tries, and a pool of workers.
+    os.environ.setdefault("TORCHINDUCTOR_VEC_ISA_OK", "1")
+    os.environ.setdefault("TORCHINDUCTOR_COMPILE_THREADS", "1")
 if "PYTEST_XDIST_WORKER" in os.environ:
     os.environ["OMP_NUM_THREADS"] = "1"
     torch.set_num_threads(1)
@@ -27,6 +31,14 @@ def pytest_configure(config):
         folder = tempfile.TemporaryDirectory(prefix="forks-")
         os.environ[forks.FOLDER] = folder.name
         config.add_cleanup(folder.cleanup)
+
+
+def pytest_collection_finish(session):
+    gc.freeze()  # or each full collection walks the million objects of the imported libraries
+
+
+def pytest_unconfigure(config):
+    gc.unfreeze()
 
 
 def pytest_runtest_setup(item):
