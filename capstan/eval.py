@@ -10,7 +10,7 @@ from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 from capstan.config import run_length
-from capstan.keys import CHECKPOINT, DEVICE, SCORE_MOD, Key, parse, say
+from capstan.keys import CHECKPOINT, CODE, DEVICE, SCORE_MOD, Key, parse, say
 from capstan.refusal import Refusal, require_integer
 
 if TYPE_CHECKING:
@@ -40,6 +40,7 @@ KEYS = {
     "device": DEVICE,
     "cache_dir": Key("where tokenized text is kept", kind="name"),
     "score_mod": SCORE_MOD,
+    **CODE,
 }
 MAX_SEQ_LEN = 1 << 20
 
@@ -55,7 +56,9 @@ def main(arguments: list[str]) -> None:
     from capstan.scoring import Scorer  # imports torch, which --help has no use for
     from capstan.trained import load
 
-    trained = load(options["checkpoint"], options["device"], options["score_mod"])
+    trained = load(
+        options["checkpoint"], options["device"], options["score_mod"], **{key: options[key] for key in CODE}
+    )
     scorer = Scorer(trained, options["precision"], options["data.batch_size"])
     say(f"Step {trained.step:,}: " + ", ".join(f"{part} {path}" for part, path in scorer.paths.items()))
     lengths = lengths or [trained.seq_len]

@@ -11,7 +11,7 @@ import time
 from collections.abc import Iterable
 from typing import TYPE_CHECKING, Any
 
-from capstan.keys import CHECKPOINT, DEVICE, SCORE_MOD, Key, parse, say
+from capstan.keys import CHECKPOINT, CODE, DEVICE, SCORE_MOD, Key, parse, say
 from capstan.refusal import Refusal, require_integer
 
 if TYPE_CHECKING:
@@ -30,6 +30,7 @@ KEYS = {
     "batch_size": Key("prompts at once", 16),
     "device": DEVICE,
     "score_mod": SCORE_MOD,
+    **CODE,
 }
 MAX_PROMPT_CHARACTERS = 1 << 20
 SEPARATOR = "\n---\n"
@@ -46,7 +47,9 @@ def main(arguments: list[str]) -> None:
     from model.generation import Sampling, stream_tokens
 
     sampling = Sampling(*(options[key] for key in ("max_new_tokens", "temperature", "top_k", "top_p", "seed")))
-    trained = load(options["checkpoint"], options["device"], options["score_mod"])
+    trained = load(
+        options["checkpoint"], options["device"], options["score_mod"], **{key: options[key] for key in CODE}
+    )
     texts = _prompts(options)
     prompts = [trained.begin(text) for text in texts]
     say(f"Step {trained.step:,} on {trained.decoder.head_weight.device}: float32, reference attention with a cache")

@@ -31,6 +31,10 @@ class Key:
 CHECKPOINT = Key("a run folder or a .ckpt file", kind="name", required=True)
 DEVICE = Key("cpu, cuda or cuda:N; auto takes a GPU if there is one", "auto", "name")
 SCORE_MOD = Key("the class of the run's own score mod, which allows importing it", kind="name")
+CODE = {  # `capstan.trained.load` takes these under the same names
+    "activation": Key("the class or function of the run's own activation, which allows importing it", kind="name"),
+    "allow_code_change": Key("open a checkpoint although the model's code now computes something else", False),
+}
 
 
 def parse(command: str, purpose: str | None, keys: Mapping[str, Key], arguments: Sequence[str]) -> dict[str, Any]:

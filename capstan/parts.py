@@ -63,7 +63,7 @@ def build_loss(settings: Mapping[str, Any], hardware: Hardware) -> LinearCrossEn
     _check_keys("loss", settings, LinearCrossEntropy)
     try:
         loss = LinearCrossEntropy(**settings)
-        loss.prepare(hardware.device, hardware.dtype)
+        loss.choose(hardware.device, hardware.dtype)
     except ValueError as error:
         raise Refusal(str(error)) from error
     return loss

@@ -14,12 +14,11 @@ from capstan.refusal import Refusal
 from capstan.trained import Trained
 from data.batches import ScoringBatches
 from data.store import Documents
-from losses import IGNORE_INDEX, linear_token_logprobs
-from losses.cross_entropy import default_path
+from losses import IGNORE_INDEX, LinearCrossEntropy
 from model.attention.cache import KeyValueCache
 from model.attention.support import obstacle
 from model.generation import feed
-from model.hardware import DTYPES
+from model.hardware import DTYPES, has_capability
 
 FAST_BACKENDS = ("triton", "flex")  # Flex comes second because it must be compiled
 BATCH_TOKENS = {"cpu": 2048, "cuda": 16384}
@@ -36,7 +35,7 @@ class Scorer:
         self.device = device = self.decoder.head_weight.device
         if precision == "auto":
             ran_in = str(trained.record["config"].get("trainer", {}).get("precision"))
-            has_bf16 = device.type == "cuda" and torch.cuda.get_device_capability(device) >= (8, 0)
+            has_bf16 = has_capability(device, (8, 0))
             precision = "bf16-mixed" if has_bf16 and ran_in.startswith("bf16") else "32-true"
         if precision not in tuple(DTYPES):
             raise Refusal(f"precision={precision} is not known. Choose from auto, {', '.join(DTYPES)}.")
@@ -44,10 +43,12 @@ class Scorer:
 
         config = replace(config, attention=replace(config.attention, dropout=0.0))
         able = (name for name in FAST_BACKENDS if not obstacle(name, config, device, dtype))
-        self.backend = next(able, "reference")
-        self.decoder.config = replace(config, attention=replace(config.attention, backend=self.backend))
-        paths = self.decoder.prepare(device, dtype).describe()
-        self.paths = {"device": str(device), "precision": precision, **paths, "loss": default_path(device)}
+        backend: Any = next(able, "reference")
+        self.decoder.config = replace(config, attention=replace(config.attention, backend=backend))
+        paths, self.loss = self.decoder.prepare(device, dtype, strict=False), LinearCrossEntropy()
+        self.backend, loss = paths.attention, self.loss.prepare(device, dtype, self.decoder, train=False)
+        loss = loss.removesuffix(" (chunked)")
+        self.paths = {"device": str(device), "precision": precision, **paths.describe(), "loss": loss}
 
     def rows(self, seq_len: int) -> int:
         return self.batch_size or max(1, BATCH_TOKENS[self.device.type] // seq_len)
@@ -67,7 +68,7 @@ class Scorer:
     def logprobs(self, states: Tensor, targets: Tensor) -> Tensor:
         """Each target's log-probability, in fp64 on the CPU, and 0 where there is none."""
         scored = targets != IGNORE_INDEX
-        picked = linear_token_logprobs(
+        picked = self.loss.token_logprobs(
             states[scored.to(self.device)], self.decoder.head_weight, targets[scored].to(self.device)
         )
         return torch.zeros(targets.shape, dtype=torch.float64).masked_scatter(scored, picked.cpu().double())

@@ -7,12 +7,14 @@ from typing import Any
 
 from capstan.refusal import Refusal, require_integer, say
 from capstan.run.checkpoint_io import list_checkpoints, read_checkpoint, read_newest_checkpoint, step_of
+from capstan.run.code import check_code, foreign_targets
 from capstan.run.folder import RunFolder
 from capstan.text import flatten, text_override
 from data import TextDataModule
 from model import DecoderConfig
 from model.module import LanguageModel
 from model.optim import OptimConfig
+from model.settings import require
 
 _NEW_RUN = "or start a new run from its weights with init_from= in place of resume="
 # The data's identity, in the words of the config.
@@ -44,6 +46,10 @@ class Start:
 
     def initialize(self, module: LanguageModel) -> None:
         """Give a new run the weights of `init_from`, and on request its optimizer state."""
+        if self.run.resumed and self.run.resumed["state_dict"].keys() != module.state_dict().keys():
+            raise Refusal(
+                "Cannot resume: the model's code now has other weights than the checkpoint.\nGo back to that code."
+            )
         if self.init_from is None:
             return
         checkpoint, self.init_from = self.init_from, None
@@ -93,6 +99,7 @@ def find_start(config: dict[str, Any], steps: int, timestamped: bool) -> Start:
     start = Start(RunFolder(folder, config, unique=timestamped))
     if init_from is not None:
         start.init_from = read_checkpoint(str(init_from))
+        start.run.notes += _code_changes(start.init_from, config)
         if config["init_optimizer"]:
             _require_same_optimizer(start.init_from, config, "or leave its state behind with init_optimizer=false")
     return start
@@ -130,6 +137,7 @@ def _resume(source: Path, folder: Path | None, config: dict[str, Any], steps: in
 
     run = RunFolder(folder, config, unique=timestamped and not in_place)
     run.resumed, run.resumed_from, run.earlier_folder, run.branch = checkpoint, path, home, branch
+    run.notes += _code_changes(checkpoint, config)
     if step == steps:
         run.notes.append(f"This run has done its {steps} steps. Raise total_tokens or trainer.max_steps to extend it.")
     else:
@@ -169,6 +177,15 @@ def _model_changes(checkpoint: Mapping[str, Any], config: Mapping[str, Any]) -> 
     theirs = DecoderConfig.from_dict(checkpoint["capstan"]["model"])
     ours = DecoderConfig.from_dict({**config["model"], "vocab_size": theirs.vocab_size})
     return _differences(theirs.architecture(), ours.architecture(), "model")
+
+
+def _code_changes(checkpoint: Mapping[str, Any], config: Mapping[str, Any]) -> list[str]:
+    """Refuse code that computes another model. One that names a class which this run does not cannot be built."""
+    record, allow = checkpoint["capstan"], config.get("allow_code_change", False)
+    require("allow_code_change", allow, bool)
+    theirs, ours = (DecoderConfig.from_dict({**each["model"], "vocab_size": 1}) for each in (record, config))
+    warning = foreign_targets(theirs).items() <= foreign_targets(ours).items() and check_code(record, allow)
+    return [warning] if warning else []
 
 
 def _differences(theirs: Mapping[str, Any], ours: Mapping[str, Any], group: str) -> list[str]:

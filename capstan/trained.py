@@ -1,24 +1,25 @@
 """A checkpoint, opened for use: its decoder on a device, its tokenizer, and what the run recorded."""
 
 import re
+from collections.abc import Mapping
 from dataclasses import dataclass
 from typing import Any
 
 import torch
 
-from callbacks.checkpoint_io import CheckpointError, read_checkpoint
-from capstan.refusal import Refusal
+from capstan.refusal import Refusal, say
+from capstan.run.checkpoint_io import CheckpointError, read_checkpoint
+from capstan.run.code import check_code, foreign_targets
 from data import Tokenizer
 from data.errors import first_line
 from model import Decoder, DecoderConfig, SettingError
-from model.attention.score_mods import LearnedAlibi
-from model.generation import plain_decoder
-
-LEARNED_ALIBI = f"{LearnedAlibi.__module__}.{LearnedAlibi.__name__}"
+from model.attention.score_mods import LEARNED_ALIBI as LEARNED_ALIBI
+from model.decoder import plain_decoder
+from model.settings import require
 
 
 class ScoreModNotAllowed(Refusal):
-    """The checkpoint names a class that the user has not."""
+    """The checkpoint names a score mod that the user has not."""
 
 
 @dataclass(frozen=True)
@@ -35,14 +36,23 @@ class Trained:
         return [self.tokenizer.end_of_text, *self.tokenizer.encode(text)]
 
 
-def load(source: str, device: str = "cpu", score_mod: str | None = None) -> Trained:
-    """Open a run folder or a .ckpt file. Of the classes that it may name, only `score_mod` and our own are imported."""
+def load(
+    source: str,
+    device: str = "cpu",
+    score_mod: str | None = None,
+    activation: str | None = None,
+    allow_code_change: bool = False,
+) -> Trained:
+    """Open a run folder or a .ckpt file. A class of the user's own is imported only if it is named here too."""
+    require("allow_code_change", allow_code_change, bool)
     place = choose_device(device)
     checkpoint = read_checkpoint(source)
     record = checkpoint["capstan"]
     try:
         config = DecoderConfig.from_dict(record["model"])
-        _check_score_mod(config, score_mod)
+        _check_targets(config, {"score_mod": score_mod, "activation": activation})
+        if warning := check_code(record, allow_code_change):
+            say(f"Warning: {warning}")
         named = checkpoint["state_dict"].items()
         decoder = plain_decoder(config, {k.removeprefix("decoder."): v for k, v in named if k.startswith("decoder.")})
         tokenizer = Tokenizer.from_state(record["tokenizer"])
@@ -50,6 +60,8 @@ def load(source: str, device: str = "cpu", score_mod: str | None = None) -> Trai
     except (Refusal, SettingError):
         raise
     except Exception as error:  # whatever a wrong entry raises; `tokenizers` has no narrower class
+        if allow_code_change and "state_dict" in str(error):
+            raise Refusal(f"The model's code now has other weights than {source}.\nGo back to that code.") from error
         raise CheckpointError(
             f"{source} is not a whole Capstan checkpoint ({type(error).__name__}: {first_line(error)})\n"
             "Name a run folder, or a file from its checkpoints/."
@@ -59,16 +71,17 @@ def load(source: str, device: str = "cpu", score_mod: str | None = None) -> Trai
     return Trained(decoder.to(place), config, tokenizer, step, seq_len, record)
 
 
-def _check_score_mod(config: DecoderConfig, allowed: str | None) -> None:
-    target = str(config.attention.score_mod["_target_"]) if config.attention.score_mod else None
-    if target not in (None, LEARNED_ALIBI, allowed):
-        shown = target if re.fullmatch(r"[\w.:]+", str(target)) else "CLASS"  # the advice gets pasted into a shell
-        raise ScoreModNotAllowed(
-            f"This checkpoint was trained with the score mod {target!r}, and importing that would run its code.\n"
-            f"If you trust it, put its folder on PYTHONPATH and add score_mod={shown}"
-        )
-    if allowed not in (None, target):
-        raise Refusal(f"score_mod={allowed} is not what this checkpoint was trained with. Leave the key out.")
+def _check_targets(config: DecoderConfig, allowed: dict[str, str | None]) -> None:
+    for key, target in foreign_targets(config).items():
+        if target != allowed[key]:
+            shown = target if re.fullmatch(r"[\w.:]+", target) else "CLASS"  # the advice gets pasted into a shell
+            raise (ScoreModNotAllowed if key == "score_mod" else Refusal)(
+                f"This checkpoint was trained with the {key.replace('_', ' ')} {target!r}, and importing that would "
+                f"run its code.\nIf you trust it, put its folder on PYTHONPATH and add {key}={shown}"
+            )
+    for key, settings in (("score_mod", config.attention.score_mod), ("activation", config.mlp.activation)):
+        if allowed[key] not in (None, settings["_target_"] if isinstance(settings, Mapping) else settings):
+            raise Refusal(f"{key}={allowed[key]} is not what this checkpoint was trained with. Leave the key out.")
 
 
 def choose_device(name: str) -> torch.device:

@@ -8,6 +8,9 @@ turn it into the gradients of the states and of the weight.
 import torch
 from torch import Tensor
 
+from losses.backends import BACKENDS, load
+from losses.products import add_product
+
 
 def softmax_gradient(
     logits: Tensor, targets: Tensor, row_weights: Tensor | None, z: float, lse: Tensor, picked: Tensor
@@ -26,19 +29,11 @@ def head_pass(
     states: Tensor, weight: Tensor, targets: Tensor, row_weights: Tensor | None, z: float, chunk_rows: int, path: str
 ) -> tuple[Tensor, Tensor, Tensor, Tensor]:
     """Each row's lse and target logit, then the gradients of states and weight (empty without `row_weights`)."""
-    if path == "triton fp8" and row_weights is not None:
-        from losses.fp8 import fp8_head_pass
-
-        return fp8_head_pass(states, weight, targets, row_weights, z, chunk_rows)
-    if path == "triton fused" and row_weights is not None:
-        from losses.fused import fused_head_pass
-
-        return fused_head_pass(states, weight, targets, row_weights, z, chunk_rows)
+    backend = BACKENDS[path]
+    if backend.training_pass and row_weights is not None:
+        return load(backend.training_pass)(states, weight, targets, row_weights, z, chunk_rows)
     lse, picked, grad_states, grad_weight = outputs = _outputs(states, weight, targets, row_weights)
-    gradient = softmax_gradient
-    if path != "torch":
-        from losses.kernel import triton_softmax_gradient as gradient  # Triton exists on Linux only
-
+    gradient = load(backend.softmax)
     with torch.autocast(states.device.type, enabled=False):
         weight = weight.to(states.dtype)
         buffer = states.new_empty(min(chunk_rows, len(states)), len(weight))
@@ -64,11 +59,3 @@ def _outputs(
     if row_weights is None:
         return lse, picked, states.new_empty(0), lse.new_empty(0)
     return lse, picked, states.new_empty(states.shape), lse.new_zeros(weight.shape)
-
-
-def add_product(total: Tensor, a: Tensor, b: Tensor, keep: bool = True) -> None:
-    """total = total * keep + a @ b, in total's dtype. Summed in bf16, the error would grow with each chunk."""
-    if a.is_cuda and a.dtype != total.dtype:
-        torch.addmm(total, a, b, out_dtype=total.dtype, beta=int(keep), out=total)
-    else:
-        total.addmm_(a.to(total.dtype), b.to(total.dtype), beta=int(keep))

@@ -1,25 +1,22 @@
 """Linear cross-entropy with z-loss, and token log-probabilities, on top of the chunked pass over the head."""
 
-import importlib.util
 import math
+from functools import partial
+from types import SimpleNamespace
 from typing import Any
 
 import torch
+from attrs import validators as v
 from torch import Tensor, nn
 
+from losses.backends import BACKENDS, default_path
+from losses.backends import HAS_TRITON as HAS_TRITON
 from losses.chunked import head_pass
-from losses.reference import IGNORE_INDEX
+from losses.proof import head_mismatch, mismatch
+from losses.reference import IGNORE_INDEX, Head, reference_cross_entropy, reference_token_logprobs
 
 CHUNK_ROWS = 4096  # smaller chunks leave an H100's products short of full speed
 FP16_BOOST = 1024.0  # a probability of 1 / 50304 is below fp16's smallest normal number
-HAS_TRITON = importlib.util.find_spec("triton") is not None
-
-
-def default_path(device: torch.device, dtype: torch.dtype | None = None) -> str:
-    if device.type != "cuda" or not HAS_TRITON or torch.cuda.get_device_capability(device) < (7, 5):
-        return "torch"
-    hopper = torch.version.hip is None and torch.cuda.get_device_capability(device)[0] == 9
-    return "triton fused" if hopper and dtype == torch.bfloat16 else "triton"
 
 
 def _boost(states: Tensor) -> float:
@@ -131,8 +128,21 @@ def linear_token_logprobs(
     return _TokenLogprobs.apply(rows, weight, flat_targets, valid, chunk_rows, path).view(targets.shape)
 
 
+class LossError(ValueError):
+    """A loss setting that cannot work. The message names the cause and the fix."""
+
+
+_NUMBER = v.not_(v.instance_of(bool)), v.instance_of((int, float)), v.lt(math.inf)
+_RULES: dict[str, tuple[str, Any]] = {
+    "z_loss_coefficient": ("a number, 0 or more", v.and_(*_NUMBER, v.ge(0))),
+    "backend": ("one of auto, triton, torch", v.in_(("auto", "triton", "torch"))),
+    "chunk_rows": ("a whole number above 0", v.and_(*_NUMBER, v.instance_of(int), v.gt(0))),
+    "fp8": ("true or false", v.instance_of(bool)),
+}
+
+
 class LinearCrossEntropy(nn.Module):
-    """The two functions above with a run's settings. `prepare` fixes the implementation, and names it."""
+    """The two functions above with a run's settings. `prepare` fixes the backend, and names it."""
 
     def __init__(
         self,
@@ -142,46 +152,67 @@ class LinearCrossEntropy(nn.Module):
         fp8: bool = False,
     ) -> None:
         super().__init__()
-        z = 0.0 if z_loss_coefficient is None else z_loss_coefficient
-        if type(z) not in (int, float) or not 0 <= z < math.inf:
-            raise ValueError(f"loss.z_loss_coefficient={z} cannot work: it must be a number, at least 0.")
-        if backend not in ("auto", "triton", "torch"):
-            raise ValueError(f"loss.backend={backend} cannot work: it must be one of auto, triton, torch.")
-        if type(chunk_rows) is not int or chunk_rows < 1:
-            raise ValueError(f"loss.chunk_rows={chunk_rows} cannot work: it must be a whole number above 0.")
-        if not isinstance(fp8, bool):
-            raise ValueError(f"loss.fp8={fp8} cannot work: it must be true or false.")
-        self.z_loss_coefficient, self.backend, self.chunk_rows, self.fp8 = z, backend, chunk_rows, fp8
+        self.z_loss_coefficient = 0.0 if z_loss_coefficient is None else z_loss_coefficient
+        self.backend, self.chunk_rows, self.fp8 = backend, chunk_rows, fp8
+        for key, (says, validator) in _RULES.items():
+            try:
+                validator(self, SimpleNamespace(name=key), getattr(self, key))
+            except (TypeError, ValueError):
+                raise LossError(f"loss.{key} must be {says}. Got loss.{key}={getattr(self, key)}.") from None
         self.path: str | None = None
+        self._head: Head | None = None
 
-    def prepare(self, device: torch.device, dtype: torch.dtype) -> str:
-        path = "torch" if self.backend == "torch" else default_path(device)
-        if self.backend == "triton" and path != "triton":
-            raise ValueError("loss.backend=triton needs a CUDA GPU and Triton.\nSet loss.backend=auto.")
-        if self.fp8:
-            if path != "triton" or dtype != torch.bfloat16 or torch.cuda.get_device_capability(device) < (8, 9):
-                raise ValueError(
-                    "fp8 in the loss needs Triton, bf16 and a GPU of compute capability 8.9 or more.\n"
-                    "Set model.fp8=false loss.fp8=false."
-                )
-            path = "triton fp8"
-        elif self.backend == "auto":
-            path = default_path(device, dtype)
-        self.path = path
-        return f"{path} (chunked)"
+    def choose(self, device: torch.device, dtype: torch.dtype | None) -> str:
+        """The backend that the settings ask for. It runs no kernel. Without a dtype, it is one for scoring alone."""
+        name = "triton fp8" if self.fp8 else default_path(device, dtype) if self.backend == "auto" else self.backend
+        if self.fp8 and (self.backend == "torch" or not BACKENDS[name].runs(device, dtype)):
+            raise LossError(f"fp8 in the loss needs {BACKENDS[name].needs}.\nSet model.fp8=false loss.fp8=false.")
+        if not BACKENDS[name].runs(device, dtype):
+            raise LossError(f"loss.backend={name} needs {BACKENDS[name].needs}.\nSet loss.backend=auto.")
+        return name
+
+    def prepare(self, device: torch.device, dtype: torch.dtype, decoder: Any = None, train: bool = True) -> str:
+        """Take that backend if it computes what reference.py does with `decoder.logits`, and else take those."""
+        name = self.choose(device, dtype if train else None)
+        shape = None if decoder is None else decoder.head_weight.shape
+        why = None if decoder is None else head_mismatch(decoder)
+        self._head = decoder.logits if why else None
+        for each in dict.fromkeys(
+            ("torch", "triton" if name == "triton fp8" else name, name)
+        ):  # the finest trial first
+            functions = partial(linear_cross_entropy, path=each), partial(linear_token_logprobs, path=each)
+            why = why or mismatch(*functions, BACKENDS[each], device, dtype, shape)
+        if not why:
+            self.path = name
+            return f"{name} (chunked)"
+        if self.fp8 or self.backend == "triton":
+            setting, fix = (
+                ("loss.fp8=true", "loss.fp8=false") if self.fp8 else ("loss.backend=triton", "loss.backend=auto")
+            )
+            raise LossError(f"{setting} is refused: {name} does not compute this loss, since {why}.\nSet {fix}.")
+        compiled = train and BACKENDS["triton"].runs(device, dtype)
+        self.path = "reference"
+        self._reference = torch.compile(reference_cross_entropy, dynamic=False) if compiled else reference_cross_entropy
+        return f"reference{' (compiled)' * compiled}; left {name}, since {why}"
 
     def forward(
         self, states: Tensor, weight: Tensor, targets: Tensor, divisor: Tensor | float | None = None
     ) -> tuple[Tensor, Tensor, Tensor]:
-        return linear_cross_entropy(
-            states,
-            weight,
-            targets,
-            self.z_loss_coefficient,
-            divisor=divisor,
-            chunk_rows=self.chunk_rows,
-            path=self.path,
-        )
+        z, chunk_rows = self.z_loss_coefficient, self.chunk_rows
+        if self.path != "reference":
+            return linear_cross_entropy(
+                states, weight, targets, z, divisor=divisor, chunk_rows=chunk_rows, path=self.path
+            )
+        objective, cross_entropy, z_loss = self._reference(states, weight, targets.long(), z, head=self._head)
+        share = 1 if divisor is None else (targets != IGNORE_INDEX).sum() / divisor
+        return objective * share, cross_entropy * share, z_loss * share
 
     def token_logprobs(self, states: Tensor, weight: Tensor, targets: Tensor) -> Tensor:
-        return linear_token_logprobs(states, weight, targets, chunk_rows=self.chunk_rows, path=self.path)
+        if self.path != "reference":
+            return linear_token_logprobs(states, weight, targets, chunk_rows=self.chunk_rows, path=self.path)
+        chunks = zip(
+            states.flatten(0, -2).split(self.chunk_rows), targets.flatten().long().split(self.chunk_rows), strict=True
+        )
+        return torch.cat([reference_token_logprobs(x, weight, y, head=self._head) for x, y in chunks]).view(
+            targets.shape
+        )

@@ -12,8 +12,8 @@ import triton
 from torch import Tensor
 from triton.tools.tensor_descriptor import TensorDescriptor
 
-from losses.chunked import add_product
 from losses.fused_kernel import finish_kernel, powers_kernel, scale_rows_kernel, target_logit_kernel
+from losses.products import add_product
 
 TILE = (128, 256, 64, 8, 4)  # rows, columns, depth, warps, stages: among the fastest on an H200
 FINISH_ROWS = 16

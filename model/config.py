@@ -12,6 +12,7 @@ SDPAKernel = Literal["cudnn", "flash", "efficient", "math"]
 Cap = Annotated[Positive | None, Rule("a number above 0, or null to turn it off")]
 ORDERS, ATTENTION_BACKENDS, SDPA_KERNELS = map(get_args, (Order, AttentionBackend, SDPAKernel))
 VOCAB_MULTIPLE = 128
+_BY_LAYER = "or null to turn it off, or a list of those that repeats over the layers"
 
 # Keys that choose how the model is computed or initialised, not what given weights compute.
 _NOT_ARCHITECTURE = {
@@ -32,13 +33,18 @@ class AttentionConfig(Settings):
     approx_tanh: bool = True
     document_mask: bool = True
     chunk_size: Count | None = None
-    window: Count | None = None
-    rope_theta: Positive | None = None
+    window: Annotated[Count | Sequence[Count | None] | None, Rule(f"a whole number above 0, {_BY_LAYER}")] = None
+    rope_theta: Annotated[Positive | Sequence[Positive | None] | None, Rule(f"a number above 0, {_BY_LAYER}")] = None
     value_residual: bool = False
     key_shift: bool = False
     score_mod: Target | None = None
     dropout: Fraction | None = 0.0
     kernel_options: Mapping[str, Any] | None = None
+
+    def kind(self, layer: int) -> tuple[int | None, float | None]:
+        """That layer's window and RoPE base. Layers of one kind share their mask, rotation and compiled code."""
+        window, theta = (v[layer % len(v)] if isinstance(v, Sequence) else v for v in (self.window, self.rope_theta))
+        return window, theta  # type: ignore[return-value]
 
 
 @dataclass(frozen=True)
@@ -49,6 +55,7 @@ class MLPConfig(Settings):
     gate_cap: Cap = 4.0
     up_cap: Cap = 25.0
     backend: Literal["auto", "triton", "torch"] = "auto"
+    activation: str | Target = "situ_glu"
 
 
 @dataclass(frozen=True)
@@ -82,7 +89,7 @@ class DecoderConfig(Settings):
         super().__post_init__()
         _require_divisor("heads", self.heads, "width", self.width)
         _require_divisor("kv_heads", self.key_heads, "heads", self.heads)
-        if self.attention.rope_theta and self.head_dim % 2:
+        if any(theta for _, theta in self.kinds) and self.head_dim % 2:
             raise SettingError(
                 f"RoPE rotates pairs of channels, but the heads have {self.head_dim}.\n"
                 "Change model.width or model.heads, or set model.attention.rope_theta=null."
@@ -99,6 +106,11 @@ class DecoderConfig(Settings):
     @property
     def padded_vocab_size(self) -> int:
         return -(-self.vocab_size // VOCAB_MULTIPLE) * VOCAB_MULTIPLE
+
+    @property
+    def kinds(self) -> dict[tuple[int | None, float | None], int]:
+        """Each kind of layer, and the first layer of that kind."""
+        return {self.attention.kind(layer): layer for layer in reversed(range(self.layers))}
 
     def to_dict(self) -> dict[str, Any]:
         return asdict(self)
@@ -127,6 +139,4 @@ class DecoderConfig(Settings):
 def _require_divisor(key: str, value: int, of: str, number: int) -> None:
     if number % value:
         some = ", ".join(str(n) for n in range(1, min(number, 32) + 1) if number % n == 0)
-        raise SettingError(
-            f"model.{key}={value} cannot work: it must be a divisor of model.{of}={number}, such as {some}."
-        )
+        raise SettingError(f"model.{key} must be a divisor of model.{of}={number}, such as {some}. Got {value}.")

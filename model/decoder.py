@@ -1,7 +1,8 @@
 """A pre-norm decoder without biases: embedding, blocks, a final norm, and a head that the loss applies."""
 
 import math
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
+from typing import Any
 
 import torch
 import torch.nn.functional as F
@@ -19,7 +20,6 @@ from model.config import DecoderConfig
 from model.linear import Linear
 from model.mlp.layer import MLP
 from model.norm import RMSNorm
-from model.paths import Paths, build_backend, choose_paths
 
 
 class Block(nn.Module):
@@ -38,7 +38,7 @@ class Block(nn.Module):
 
 
 class Decoder(nn.Module):
-    """As built, it runs plain PyTorch in its weights' dtype on any device. `prepare` switches to the fast paths."""
+    """As built, it runs plain PyTorch in its weights' dtype on any device. `prepare` switches to fast backends."""
 
     def __init__(self, config: DecoderConfig) -> None:
         super().__init__()
@@ -56,35 +56,27 @@ class Decoder(nn.Module):
     def head_weight(self) -> Tensor:
         return self.embedding.weight if self.head is None else self.head.weight
 
-    def prepare(self, device: torch.device, dtype: torch.dtype) -> Paths:
-        """Compute in `dtype`, residual stream included, on the implementations that the config asks of `device`."""
-        paths = choose_paths(self.config, device, dtype)
-        self.backend = build_backend(paths.attention, self.config, device, dtype)
-        self.compute_dtype = dtype
-        for module in self.modules():
-            if isinstance(module, RMSNorm | MLP):
-                module.use(paths.mlp if isinstance(module, MLP) else paths.norm)
-        if self.config.compile:
-            # The blocks share one graph, so the compile does not grow with depth.
-            for block in self.blocks:
-                block.compile(fullgraph=True, dynamic=False, options=self.backend.compile_options or None)
-            self.norm.compile(fullgraph=True, dynamic=False)
-        return paths
+    @property
+    def dtype(self) -> torch.dtype:
+        return self.compute_dtype or self.embedding.weight.dtype
 
-    def mask(self, document_ids: Tensor, alone: bool = False) -> Mask:
+    def mask(self, document_ids: Tensor, alone: bool = False, layer: int = 0) -> Mask:
         settings = self.config.attention
         ids = document_ids if settings.document_mask or alone else (document_ids != 0).int()
-        return Mask(ids, chunk_size=settings.chunk_size, window=settings.window, chunks_from_text_start=alone)
+        return Mask(ids, chunk_size=settings.chunk_size, window=settings.kind(layer)[0], chunks_from_text_start=alone)
+
+    def context(self, tokens: Tensor, document_ids: Tensor, alone: bool, backend: Backend, layer: int) -> Context:
+        """What the blocks of that layer's kind share."""
+        settings, turns = self.config.attention, None
+        if theta := settings.kind(layer)[1]:
+            turns = rotation(document_ids, self.config.head_dim, theta, self.dtype)[:, :, -tokens.shape[1] :]
+        mask = self.mask(document_ids, alone, layer)
+        shift = follows(mask.document_ids) if settings.key_shift else None  # type: ignore[arg-type]
+        return Context(backend, backend.plan(mask, tokens), turns, follows=shift)
 
     def embed(self, tokens: Tensor, document_ids: Tensor, alone: bool, backend: Backend) -> tuple[Tensor, Context]:
-        """The first block's input, and what all blocks share."""
-        x = self.embedding(tokens).to(self.compute_dtype or self.embedding.weight.dtype)
-        turns = None
-        if theta := self.config.attention.rope_theta:
-            turns = rotation(document_ids, self.config.head_dim, theta, x.dtype)[:, :, -tokens.shape[1] :]
-        mask = self.mask(document_ids, alone)
-        shift = follows(mask.document_ids) if self.config.attention.key_shift else None  # type: ignore[arg-type]
-        return x, Context(backend, backend.plan(mask, tokens), turns, follows=shift)
+        """The first block's input and context."""
+        return self.embedding(tokens).to(self.dtype), self.context(tokens, document_ids, alone, backend, 0)
 
     def forward(
         self,
@@ -93,26 +85,52 @@ class Decoder(nn.Module):
         alone: bool = False,
         caches: Sequence[KeyValueCache] | None = None,
     ) -> Tensor:
-        """tokens [rows, length] -> states [rows, length, width].
+        """tokens [batch, length] -> states [batch, length, width].
 
-        `document_ids` is 1, 2, 3... along a row and 0 on padding; without it a row is one document. With `alone`, each
-        text is computed as if nothing else were in its row. With `caches`, one per block, `tokens` are the new ones,
-        `document_ids` covers the old ones too, and the reference attention runs, uncompiled.
+        `document_ids` is 1, 2, 3... along a sequence and 0 on padding; without it a sequence is one document. With
+        `alone`, each text is computed as if nothing else were in its sequence. With `caches`, one per block, `tokens`
+        are the new ones, `document_ids` covers the old ones too, and the reference attention runs, uncompiled.
         """
         if document_ids is None:
             document_ids = tokens.new_ones(len(tokens), tokens.shape[1] + (caches[0].length if caches else 0))
-        x, context = self.embed(tokens, document_ids, alone, self.reference if caches else self.backend)
+        backend, kind = self.reference if caches else self.backend, self.config.attention.kind
+        uncompiled = bool(caches) and self.config.compile
+        x, first = self.embed(tokens, document_ids, alone, backend)
+        contexts, first_values = {kind(0): first}, None
         for layer, block in enumerate(self.blocks):
+            if kind(layer) not in contexts:
+                contexts[kind(layer)] = self.context(tokens, document_ids, alone, backend, layer)
+            context = contexts[kind(layer)]._replace(first_values=first_values)
             if caches:
-                x, values = block.forward(x, context, caches[layer])
+                x, values = (block.forward if uncompiled else block)(x, context, caches[layer])
             elif self.config.activation_checkpointing and torch.is_grad_enabled():
                 x, values = checkpoint(block, x, context, use_reentrant=False)
             else:
                 x, values = block(x, context)
-            if values is not None:
-                context = context._replace(first_values=values)
-        return self.norm.forward(x) if caches else self.norm(x)
+            first_values = first_values if values is None else values
+        return self.norm.forward(x) if uncompiled else self.norm(x)
 
     def logits(self, states: Tensor) -> Tensor:
-        """Over the padded vocabulary, as the loss sees them. Training never builds them all."""
-        return F.linear(states, self.head_weight.to(states.dtype))
+        """Over the padded vocabulary, as the loss sees them. Its fast backends never build them all."""
+        return F.linear(states, self.head_weight.to(states.dtype)) if self.head is None else self.head(states)
+
+    def prepare(self, device: torch.device, dtype: torch.dtype, strict: bool = True) -> Any:
+        """Compute in `dtype`, residual stream included, on the backends that the config asks of `device`.
+
+        Returns the `Paths` taken. Without `strict`, a backend that the config names gives way as `auto` does.
+        """
+        from model.paths import prepare
+
+        return prepare(self, device, dtype, strict)
+
+
+def plain_decoder(config: DecoderConfig, weights: Mapping[str, Tensor]) -> Decoder:
+    """A decoder for inference in plain PyTorch. It shares `weights`, and leaves the random state as it was."""
+    with torch.random.fork_rng(devices=[]):
+        with torch.device("meta"):
+            decoder = Decoder(config.portable())
+        held = (value for part in decoder.modules() for value in (*vars(part).values(), *part.buffers(recurse=False)))
+        if any(isinstance(value, Tensor) for value in held):  # what is no weight has to be computed
+            decoder = Decoder(config.portable())
+    decoder.load_state_dict(weights, assign=True)
+    return decoder.to(decoder.head_weight.device).requires_grad_(False).eval()

@@ -3,7 +3,7 @@
 import math
 import random
 from collections import Counter
-from collections.abc import Callable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
 from typing import Annotated
 
@@ -13,10 +13,10 @@ from torch import Tensor
 
 from model.attention.cache import KeyValueCache
 from model.attention.layer import Attention
-from model.attention.score_mods import LearnedAlibi, build_score_mod
-from model.config import DecoderConfig, SettingError
+from model.attention.score_mods import LearnedAlibi
+from model.config import SettingError
 from model.decoder import Decoder
-from model.norm import RMSNorm, rms_norm
+from model.decoder import plain_decoder as plain_decoder
 from model.settings import Count, NonNegative, Rule, Settings
 
 MAX_TOKENS = 1 << 17  # of a prompt and its continuation
@@ -51,21 +51,6 @@ class Sampling(Settings):
         totals = self.probabilities(logits).cumsum(1)
         draws = totals.new_tensor([[1 - stream.random()] for stream in streams])  # above 0, at most 1
         return torch.searchsorted(totals, draws * totals[:, -1:])[:, 0]
-
-
-def plain_decoder(config: DecoderConfig, weights: Mapping[str, Tensor]) -> Decoder:
-    """A decoder for inference in plain PyTorch. It shares `weights`, and leaves the random state as it was."""
-    with torch.random.fork_rng(devices=[]):
-        with torch.device("meta"):
-            decoder = Decoder(config.portable())
-        if settings := config.attention.score_mod:  # it may hold tensors that are not among the weights
-            for layer in _attention_layers(decoder):
-                layer.score_mod = build_score_mod(settings, config.heads)
-    decoder.load_state_dict(weights, assign=True)
-    for module in decoder.modules():
-        if isinstance(module, RMSNorm):
-            module.fused = rms_norm  # or its gain would be multiplied into a whole matrix for each new token
-    return decoder.to(decoder.head_weight.device).requires_grad_(False).eval()
 
 
 def sees_its_place(decoder: Decoder) -> bool:

@@ -14,9 +14,13 @@ def triton_obstacle(device: torch.device) -> str | None:
         return "which runs only on a CUDA GPU"
     if importlib.util.find_spec("triton") is None:
         return "which is not installed"
-    if torch.cuda.get_device_capability(device) < (7, 5):
+    if not has_capability(device, (7, 5)):
         return "which needs a GPU of compute capability 7.5 or more"
     return None
+
+
+def has_capability(device: torch.device, least: tuple[int, int]) -> bool:
+    return device.type == "cuda" and torch.cuda.get_device_capability(device) >= least
 
 
 def is_nvidia(device: torch.device) -> bool:

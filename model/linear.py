@@ -8,16 +8,20 @@ from torch import Tensor, nn
 
 
 class Normed(NamedTuple):
-    """A norm's output, `values * gain`, with the multiplication left to the projection that reads it."""
+    """A norm's output, `values * gain`, with the multiplication left to the projection that reads it: `linear(*x)`."""
 
     values: Tensor
     gain: Tensor | None = None
 
 
-class Linear(nn.Module):
+class Linear(nn.Linear):
+    """An `nn.Linear`, so that tools such as PEFT know it."""
+
     def __init__(self, fan_in: int, fan_out: int, std: float) -> None:
-        super().__init__()
+        nn.Module.__init__(self)  # nn.Linear's own would draw a weight of its own first
+        self.in_features, self.out_features = fan_in, fan_out
         self.weight = nn.Parameter(torch.randn(fan_out, fan_in) * std)
+        self.register_parameter("bias", None)
 
     def scaled_weight(self, gain: Tensor | None) -> Tensor:
         return self.weight if gain is None else self.weight * gain

@@ -56,7 +56,7 @@ class LanguageModel(LightningModule):
         device = self.trainer.strategy.root_device
         self.to(device)
         paths = self.decoder.prepare(device, self.compute_dtype)
-        self.paths = {**paths.describe(), "loss": self.loss.prepare(device, self.compute_dtype)}
+        self.paths = {**paths.describe(), "loss": self.loss.prepare(device, self.compute_dtype, self.decoder)}
         if self.optim.name == "muon":
             self.paths["muon"] = muon_path(device)
         self._micro_step: Callable[..., Tensor] = self.micro_step

@@ -21,6 +21,31 @@ def rms_norm(x: Tensor, weight: Tensor, eps: float) -> Tensor:
     return (x * _inverse_rms(x, eps) * (1 + _wide(weight))).to(x.dtype)
 
 
+class RMSNorm(nn.Module):
+    def __init__(self, width: int, eps: float) -> None:
+        super().__init__()
+        self.eps = eps
+        self.weight = nn.Parameter(torch.zeros(width))
+        self.kernel: Callable[[Tensor, Tensor, float], Tensor] | None = None
+        self.folds = False
+
+    def forward(self, x: Tensor) -> Tensor:
+        return rms_norm(x, self.weight, self.eps) if self.kernel is None else self.kernel(x, self.weight, self.eps)
+
+    def factored(self, x: Tensor) -> Normed:
+        """The same for a projection to read. With `folds`, that multiplies 1 + weight into its own matrix.
+
+        The weight's gradient then comes from that matrix instead of a sum over all tokens, and x need not be kept.
+        """
+        return Normed(normalize(x, self.eps), 1 + _wide(self.weight)) if self.folds else Normed(self(x))
+
+    def use(self, path: str, device: torch.device | None = None, dtype: torch.dtype = torch.float32) -> None:
+        """Switch to a backend of norm_backends.py. Raises SettingError if its kernel computes something else."""
+        from model.norm_backends import switch
+
+        switch(self, path, device or self.weight.device, dtype)
+
+
 class _Normalize(torch.autograd.Function):
     """Saves its output, which the next projection keeps anyway, in place of its input."""
 
@@ -42,28 +67,3 @@ class _Normalize(torch.autograd.Function):
 def normalize(x: Tensor, eps: float) -> Tensor:
     """RMSNorm without a weight."""
     return _Normalize.apply(x, eps)
-
-
-class RMSNorm(nn.Module):
-    def __init__(self, width: int, eps: float) -> None:
-        super().__init__()
-        self.eps = eps
-        self.weight = nn.Parameter(torch.zeros(width))
-        self.fused: Callable[[Tensor, Tensor, float], Tensor] | None = None
-
-    def use(self, path: str) -> None:
-        self.fused = None
-        if path == "fla":
-            from model.norm_fla import fla_rms_norm  # importing FLA takes seconds, and warns without a GPU
-
-            self.fused = fla_rms_norm
-
-    def forward(self, x: Tensor) -> Tensor:
-        return (self.fused or rms_norm)(x, self.weight, self.eps)
-
-    def factored(self, x: Tensor) -> Normed:
-        """The same for a projection to read, which multiplies 1 + weight into its own matrix.
-
-        The weight's gradient then comes from that matrix instead of a sum over all tokens, and x need not be kept.
-        """
-        return Normed(self(x)) if self.fused else Normed(normalize(x, self.eps), 1 + _wide(self.weight))

@@ -1,16 +1,22 @@
-"""Choose each implementation once, at set-up, or refuse the settings."""
+"""Choose each op's backend once, at set-up, and have it prove itself against the plain code."""
 
-import importlib.util
-from dataclasses import dataclass
+from collections.abc import Callable
+from dataclasses import dataclass, field
+from typing import Any
 
 import torch
 
-from model.attention.backend import Backend
-from model.attention.reference import Reference
+from model import norm_backends
+from model.attention.proof import prove
 from model.attention.score_mods import build_score_mod
-from model.attention.support import choose_attention
-from model.config import DecoderConfig, SettingError
-from model.hardware import is_hopper, is_nvidia, triton_obstacle
+from model.attention.support import build_backend, choose_attention
+from model.config import DecoderConfig
+from model.hardware import has_capability, is_nvidia, triton_obstacle
+from model.mlp import backends as mlp_backends
+from model.mlp.layer import MLP, build_activation
+from model.norm import RMSNorm
+from model.proof import Mismatch
+from model.settings import SettingError
 
 
 @dataclass(frozen=True)
@@ -21,39 +27,96 @@ class Paths:
     attention_note: str = ""
     compiled: bool = False
     cuda_graph: bool = False  # as far as the model can tell; the trainer has a say too
+    left: dict[str, str] = field(default_factory=dict, compare=False)  # by op: the backend that it left, and why
 
     def describe(self) -> dict[str, str]:
-        plain = "torch (compiled)" if self.compiled else "torch"
-        return {
-            "attention": f"{self.attention} ({self.attention_note})" if self.attention_note else self.attention,
-            "norm": plain if self.norm == "torch" else self.norm,
-            "mlp": plain if self.mlp == "torch" else self.mlp,
-        }
+        names = {"attention": self.attention + f" ({self.attention_note})" * bool(self.attention_note)}
+        for op, name in (("norm", self.norm), ("mlp", self.mlp)):
+            names[op] = name + " (compiled)" * (self.compiled and name.startswith("torch"))
+        return {op: f"{name}; {self.left[op]}" if op in self.left else name for op, name in names.items()}
 
 
 def choose_paths(config: DecoderConfig, device: torch.device, dtype: torch.dtype) -> Paths:
-    """What will train `config` on `device` in `dtype`. It is quick, and raises SettingError if nothing can."""
-    no_triton = triton_obstacle(device)
+    """What should train `config` on `device` in `dtype`. It runs no kernel, and raises SettingError if nothing can."""
     if device.type == "cuda":
-        if dtype == torch.bfloat16 and torch.cuda.get_device_capability(device) < (8, 0):
+        if dtype == torch.bfloat16 and not has_capability(device, (8, 0)):
             raise SettingError(
                 f"{torch.cuda.get_device_name(device)} has no bf16.\n"
                 "experiment=fp16 trains on it, with loss scaling and without Triton."
             )
-        if config.compile and no_triton:
+        if config.compile and (no_triton := triton_obstacle(device)):
             raise SettingError(f"model.compile=true needs Triton, {no_triton}.\nexperiment=fp16 trains without Triton.")
-    if config.attention.score_mod:
-        with torch.random.fork_rng(devices=[]):
+    with torch.random.fork_rng(devices=[]):
+        build_activation(config.mlp)
+        if config.attention.score_mod:
             build_score_mod(config.attention.score_mod, config.heads)
+    attention, norm = choose_attention(config, device, dtype), norm_backends.choose(config, device)[0]
+    return _paths(config, device, dtype, attention, norm, mlp_backends.choose(config, device, dtype)[0], {})
 
-    attention, note = choose_attention(config, device, dtype), ""
+
+def prepare(decoder: Any, device: torch.device, dtype: torch.dtype, strict: bool) -> Paths:
+    """See `Decoder.prepare`."""
+    config, left = decoder.config, {}
+    wanted = choose_paths(config, device, dtype)
+
+    def settle(op: str, use: Callable[[str], None], fast: str, setting: str | None, plain: str) -> str:
+        try:
+            use(fast)
+            return fast
+        except Mismatch as mismatch:
+            if setting and strict:
+                key = setting.partition("=")[0]
+                raise SettingError(
+                    f"{setting} is refused: {fast} does not compute this model's {op}, since {mismatch}.\n"
+                    f"Set {key}={'false' if key == 'model.fp8' else 'auto'} to train on the plain code."
+                ) from mismatch
+            left[op] = f"left {fast}, since {mismatch}"
+            use(plain)
+            return plain
+
+    def use_attention(name: str) -> None:
+        backend = build_backend(name, config, device, dtype)
+        if name != "reference":
+            prove(backend, decoder)
+        decoder.backend = backend
+
+    def use_in_all(kind: type[MLP | RMSNorm], name: str) -> None:
+        for part in decoder.modules():
+            if isinstance(part, kind):
+                part.use(name, device, dtype)
+
+    def use_norm(name: str) -> None:
+        if norm_backends.BACKENDS[name].folds:
+            norm_backends.prove_folding(decoder)
+        use_in_all(RMSNorm, name)
+
+    named = None if config.attention.backend == "auto" else f"model.attention.backend={config.attention.backend}"
+    attention = settle("attention", use_attention, wanted.attention, named, "reference")
+    norm = settle("norm", use_norm, *norm_backends.choose(config, device), "torch unfolded")
+    mlp = settle("mlp", lambda name: use_in_all(MLP, name), *mlp_backends.choose(config, device, dtype), "torch")
+    if device.type == "cuda" and config.mlp.backend == "auto" and config.mlp.activation != "situ_glu":
+        left["mlp"] = "the kernels compute only situ_glu"
+    decoder.compute_dtype = dtype
+    if config.compile:
+        # Blocks of one kind share their graphs, so the compile does not grow with depth.
+        limits = torch._dynamo.config
+        limits.recompile_limit = max(limits.recompile_limit, 8 * len(config.kinds))
+        for block in decoder.blocks:
+            block.compile(fullgraph=True, dynamic=False, options=decoder.backend.compile_options or None)
+        decoder.norm.compile(fullgraph=True, dynamic=False)
+    return _paths(config, device, dtype, attention, norm, mlp, left)
+
+
+def _paths(
+    config: DecoderConfig, device: torch.device, dtype: torch.dtype, attention: str, norm: str, mlp: str, left: Any
+) -> Paths:
+    note = ""
     if config.attention.softcap:
         approximate = config.attention.approx_tanh and attention in ("flex", "triton") and is_nvidia(device)
         note = "approximate tanh" if approximate else "exact tanh"
     if attention == "inductor":
         note = "rewritten to SDPA" + ", TF32" * (device.type == "cuda" and dtype == torch.float32)
-    norm, mlp = _norm(config, no_triton), _mlp(config, device, dtype, no_triton)
-    return Paths(attention, norm, mlp, note, config.compile, _cuda_graph(config, device, attention))
+    return Paths(attention, norm, mlp, note, config.compile, _cuda_graph(config, device, attention), left)
 
 
 def _cuda_graph(config: DecoderConfig, device: torch.device, attention: str) -> bool:
@@ -68,66 +131,3 @@ def _cuda_graph(config: DecoderConfig, device: torch.device, attention: str) -> 
             "flash.\nSet model.cuda_graph=false."
         )
     return bool(config.cuda_graph)
-
-
-def _norm(config: DecoderConfig, no_triton: str | None) -> str:
-    missing = None if importlib.util.find_spec("fla") else "flash-linear-attention, which is not installed"
-    needs = f"Triton, {no_triton}" if no_triton else missing
-    if config.norm.backend == "fla" and needs:
-        raise SettingError(f"model.norm.backend=fla needs {needs}.\nSet model.norm.backend=auto.")
-    if config.norm.backend == "auto":
-        # Compiled, Inductor fuses the plain norm with the residual add, and wins. Uncompiled, FLA wins.
-        return "torch" if config.compile or needs else "fla"
-    return config.norm.backend
-
-
-def _mlp(config: DecoderConfig, device: torch.device, dtype: torch.dtype, no_triton: str | None) -> str:
-    settings = config.mlp
-    if settings.backend == "triton" and no_triton:
-        raise SettingError(f"model.mlp.backend=triton needs Triton, {no_triton}.\nSet model.mlp.backend=auto.")
-    if not config.fp8:
-        if settings.backend == "torch" or no_triton:
-            return "torch"
-        fits = is_hopper(device) and dtype == torch.bfloat16 and config.width % 8 == settings.width % 8 == 0
-        return "triton fused" if settings.backend == "auto" and fits else "triton"
-
-    needs = {
-        "a GPU of compute capability 8.9 or more, and Triton": not no_triton
-        and torch.cuda.get_device_capability(device) >= (8, 9),
-        "trainer.precision=bf16-mixed": dtype == torch.bfloat16,
-        "model.mlp.backend=auto": settings.backend != "torch",
-        "both MLP caps, which bound the values that it casts": settings.gate_cap and settings.up_cap,
-        "model.width and model.mlp.width in multiples of 16": config.width % 16 == settings.width % 16 == 0,
-    }
-    for need, met in needs.items():
-        if not met:
-            raise SettingError(f"model.fp8=true needs {need}.\nChange that, or set model.fp8=false.")
-    return "triton fp8"
-
-
-def build_backend(name: str, config: DecoderConfig, device: torch.device, dtype: torch.dtype) -> Backend:
-    """The backend for a key of `SUPPORT`. Each is imported only here: some load Triton, and some Inductor."""
-    match name.split("/"):
-        case ["flex"]:
-            from model.attention.flex import Flex
-
-            return Flex(config, device, dtype)
-        case ["triton"]:
-            from model.attention.triton_backend import Triton
-
-            return Triton(config, device, dtype)
-        case ["sdpa", "flash"]:
-            from model.attention.flash import Flash
-
-            return Flash(config, device, dtype)
-        case ["sdpa", kernel]:
-            from model.attention.sdpa import SDPA
-
-            return SDPA(config, device, dtype, kernel)
-        case ["inductor"]:
-            from model.attention.inductor import Inductor
-
-            return Inductor(config, device, dtype)
-        case ["reference"]:
-            return Reference(config, device, dtype)
-    raise SettingError(f"There is no attention backend {name}.")

@@ -6,7 +6,7 @@ Put the annotation on a field of a `Settings` dataclass, or call `require("optim
 import inspect
 import math
 import pkgutil
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, fields, is_dataclass
 from functools import partial
 from types import NoneType, SimpleNamespace, UnionType
@@ -96,14 +96,14 @@ class Settings:
         return cls(**{key: known[key].from_dict(v) if is_dataclass(known[key]) else v for key, v in values.items()})
 
 
-def bind(key: str, settings: Mapping[str, Any], find: Callable[[str], Any] = pkgutil.resolve_name) -> partial[Any]:
-    """Import the class or function that `_target_` names, and bind the other settings as its arguments."""
+def bind(key: str, settings: Mapping[str, Any], known: Mapping[str, Any] | None = None) -> partial[Any]:
+    """Import the class or function that `_target_` names, unless it is `known`, and bind the other settings to it."""
     arguments = {name: value for name, value in settings.items() if name not in ("_target_", "_partial_")}
     if "_target_" not in settings:
         raise SettingError(f"{key} needs a _target_ that names a class or function, as module.Name.")
     target = str(settings["_target_"])
     try:
-        return partial(find(target), **arguments)
+        return partial(known[target] if known and target in known else pkgutil.resolve_name(target), **arguments)
     except (ImportError, AttributeError, ValueError, TypeError) as error:
         raise SettingError(
             f"{key}._target_={target} cannot be imported: {error}\n"
@@ -111,10 +111,15 @@ def bind(key: str, settings: Mapping[str, Any], find: Callable[[str], Any] = pkg
         ) from None
 
 
+def offer(target: partial[Any], **offered: Any) -> partial[Any]:
+    """Bind those of `offered` that the target asks for by name, and that its settings leave open."""
+    asked = () if inspect.isbuiltin(target.func) else inspect.signature(target.func).parameters
+    return partial(target, **{name: v for name, v in offered.items() if name in asked and name not in target.keywords})
+
+
 def build(key: str, target: partial[Any], *arguments: Any, **offered: Any) -> Any:
-    """Call what `bind` returned. Of `offered`, it gets those that it asks for and that the settings leave open."""
-    asked = inspect.signature(target.func).parameters.keys() - target.keywords.keys()
+    """Call what `bind` returned, with what it takes of `offered`."""
     try:
-        return target(*arguments, **{name: value for name, value in offered.items() if name in asked})
+        return offer(target, **offered)(*arguments)
     except (TypeError, ValueError) as error:
         raise SettingError(f"{key} does not fit the arguments of {target.func.__name__}: {error}") from None

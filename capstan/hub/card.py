@@ -27,7 +27,8 @@ generator = pipeline("text-generation", "OWNER/NAME", trust_remote_code=True)  #
 print(generator("The", max_new_tokens=40)[0]["generated_text"])
 ```
 
-It needs Transformers 5. The code that `trust_remote_code` allows is all in `modeling_capstan.py`.
+It needs Transformers 5. The code that `trust_remote_code` allows is in this folder: the model begins in
+`decoder.py`, and `modeling_capstan.py` wraps it.
 
 The tokenizer puts the end-of-text token before each text, as training did. That token's name inside a text is ordinary
 text: to end a document, append `tokenizer.eos_token_id` to its ids. The logits include the rows that pad the
@@ -58,6 +59,8 @@ def model_card(trained: Trained) -> str:
     }
     architecture = {f"`{key}`": value for key, value in config.architecture().items()}
     architecture["`attention.score_mod`"] = config.attention.score_mod and "learned ALiBi slopes"
+    if not isinstance(config.mlp.activation, str):
+        architecture["`mlp.activation`"] = "the author's own"
     return CARD.format(
         parameters=sum(weight.numel() for weight in trained.decoder.parameters()),
         data=_data(run) + ", starting from an earlier model's weights" * bool(run.get("init_from")),

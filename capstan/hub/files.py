@@ -9,36 +9,15 @@ import tokenizers
 from safetensors.torch import save_file
 
 from capstan.hub.card import model_card
-from capstan.refusal import Refusal
+from capstan.hub.carry import carried_files
+from capstan.hub.modeling_capstan import CONFIG_NAMES as CONFIG_NAMES
+from capstan.hub.modeling_capstan import UNNAMED as UNNAMED
+from capstan.hub.modeling_capstan import to_config_json
 from capstan.trained import Trained
 from data import Tokenizer
 from model import DecoderConfig
 
 MODELLING = Path(__file__).with_name("modeling_capstan.py")
-
-# Each key of `DecoderConfig.architecture()` and its name in config.json.
-CONFIG_NAMES = {
-    "layers": "num_hidden_layers",
-    "width": "hidden_size",
-    "heads": "num_attention_heads",
-    "kv_heads": "num_key_value_heads",
-    "tie_embeddings": "tie_word_embeddings",
-    "norm.eps": "rms_norm_eps",
-    "mlp.width": "intermediate_size",
-    "mlp.gate_cap": "gate_cap",
-    "mlp.up_cap": "up_cap",
-    "attention.softcap": "softcap",
-    "attention.alibi": "alibi",
-    "attention.order": "score_order",
-    "attention.chunk_size": "chunk_size",
-    "attention.window": "window",
-    "attention.rope_theta": "rope_base",
-    "attention.dropout": "attention_dropout",
-    "attention.value_residual": "value_residual",
-    "attention.key_shift": "key_shift",
-}
-# `document_mask` changes only how rows were packed in training. The other two are written out in `_config`.
-UNNAMED = {"attention.document_mask", "attention.score_mod", "vocab_size"}
 
 
 def write_files(trained: Trained, folder: Path) -> None:
@@ -63,28 +42,24 @@ def write_files(trained: Trained, folder: Path) -> None:
         (folder / name).write_text(json.dumps(content, indent=2) + "\n")
     (folder / "tokenizer.json").write_text(backend.to_str(), encoding="utf-8")
     (folder / "README.md").write_text(model_card(trained), encoding="utf-8")
-    shutil.copyfile(MODELLING, folder / MODELLING.name)
+    for name, source in carried_files(config).items():
+        (folder / name).write_text(source, encoding="utf-8")
     weights = {
         "lm_head.weight" if name == "head.weight" else f"model.{name}": weight.contiguous()
-        for name, weight in trained.decoder.state_dict().items()
+        for name, weight in (trained.decoder.state_dict() | dict(trained.decoder.named_buffers())).items()
     }
     save_file(weights, folder / "model.safetensors", metadata={"format": "pt"})
     shutil.copymode(folder / "config.json", folder / "model.safetensors")  # safetensors writes it for its owner alone
 
 
 def _config(config: DecoderConfig) -> dict[str, Any]:
-    architecture = config.architecture()
-    if unknown := sorted(architecture.keys() - CONFIG_NAMES.keys() - UNNAMED):
-        raise Refusal(f"The export does not know model.{unknown[0]}. Add it to {MODELLING.name} and to CONFIG_NAMES.")
     classes = {"AutoConfig": "CapstanConfig", "AutoModel": "CapstanModel", "AutoModelForCausalLM": "CapstanForCausalLM"}
     return {
         "model_type": "capstan",
         "architectures": ["CapstanForCausalLM"],
         "auto_map": {auto: f"{MODELLING.stem}.{name}" for auto, name in classes.items()},
         "dtype": "float32",
-        "vocab_size": config.padded_vocab_size,
-        "learned_alibi": config.attention.score_mod is not None,
-        **{name: architecture[key] for key, name in CONFIG_NAMES.items()},
+        **to_config_json(config),
     }
 
 

@@ -1,42 +1,57 @@
-"""A Capstan decoder for Hugging Face Transformers 5. This file needs only PyTorch and Transformers.
+"""A Capstan decoder for Hugging Face Transformers 5. This is only the wrapper: the model begins in decoder.py."""
 
-Pre-norm blocks without biases: zero-centred RMSNorm, attention with ALiBi and a softcap, and a SiTU-GLU MLP.
-"""
-
-from typing import Any, NamedTuple
+import copy
+from contextlib import ExitStack
+from dataclasses import replace
+from typing import Any
 
 import torch
-import torch.nn.functional as F
 from torch import Tensor, nn
 from transformers import Cache, DynamicCache, GenerationMixin, PreTrainedConfig, PreTrainedModel
-from transformers.modeling_layers import GradientCheckpointingLayer
 from transformers.modeling_outputs import BaseModelOutputWithPast, CausalLMOutputWithPast
 from transformers.utils import can_return_tuple
 
-DEFAULTS = {
-    "vocab_size": 50304,  # with the padding rows, which training's softmax included
-    "hidden_size": 768,
-    "intermediate_size": 2048,
-    "num_hidden_layers": 12,
-    "num_attention_heads": 6,
-    "num_key_value_heads": 6,
-    "max_position_embeddings": 2048,  # the training length, and no limit
-    "tie_word_embeddings": True,
-    "rms_norm_eps": 1e-6,
-    "gate_cap": 4.0,
-    "up_cap": 25.0,
-    "softcap": 50.0,
-    "alibi": True,
-    "learned_alibi": False,
-    "score_order": "alibi_then_cap",
-    "chunk_size": None,
-    "window": None,
-    "rope_base": None,
-    "attention_dropout": 0.0,
-    "value_residual": False,
-    "key_shift": False,
-    "use_cache": True,
+from model.attention.score_mods import LEARNED_ALIBI
+from model.config import DecoderConfig
+from model.decoder import Decoder
+
+# Keys of `DecoderConfig.architecture()` and their names in config.json. Any other key has its dots as underscores.
+CONFIG_NAMES = {
+    "layers": "num_hidden_layers",
+    "width": "hidden_size",
+    "heads": "num_attention_heads",
+    "kv_heads": "num_key_value_heads",
+    "tie_embeddings": "tie_word_embeddings",
+    "norm.eps": "rms_norm_eps",
+    "mlp.width": "intermediate_size",
+    "mlp.activation": "mlp_activation",
+    "mlp.gate_cap": "gate_cap",
+    "mlp.up_cap": "up_cap",
+    "attention.softcap": "softcap",
+    "attention.alibi": "alibi",
+    "attention.order": "score_order",
+    "attention.chunk_size": "chunk_size",
+    "attention.window": "window",
+    "attention.rope_theta": "rope_base",
+    "attention.dropout": "attention_dropout",
+    "attention.value_residual": "value_residual",
+    "attention.key_shift": "key_shift",
 }
+# `document_mask` changes only how sequences were packed in training. `to_config_json` writes out the other two.
+UNNAMED = {"attention.document_mask", "attention.score_mod", "vocab_size"}
+_KEYS = {
+    key: CONFIG_NAMES.get(key, key.replace(".", "_")) for key in DecoderConfig(1).architecture() if key not in UNNAMED
+}
+
+
+def to_config_json(config: DecoderConfig) -> dict[str, Any]:
+    """The vocabulary includes its padding, as training's softmax did."""
+    values = {name: config.architecture()[key] for key, name in _KEYS.items()}
+    return values | {"vocab_size": config.padded_vocab_size, "learned_alibi": config.attention.score_mod is not None}
+
+
+# `max_position_embeddings` is the training length, and no limit.
+DEFAULTS = to_config_json(DecoderConfig(50304)) | {"max_position_embeddings": 2048, "use_cache": True}
 
 
 class CapstanConfig(PreTrainedConfig):
@@ -47,137 +62,26 @@ class CapstanConfig(PreTrainedConfig):
             setattr(self, key, values.pop(key, default))
         super().__init__(**values)
 
-
-def cap(x: Tensor, limit: float | None) -> Tensor:
-    return x if limit is None else limit * torch.tanh(x / limit)
-
-
-def normalize(x: Tensor, eps: float) -> Tensor:
-    return x.float() * torch.rsqrt(x.float().square().mean(-1, keepdim=True) + eps)
-
-
-class Layout(NamedTuple):
-    """Where the tokens stand. Positions count from the start of each text, whatever padding lies before it."""
-
-    positions: Tensor  # [rows, 1, queries, 1]
-    distances: Tensor  # [rows, 1, queries, keys]
-    visible: Tensor  # [rows, 1, queries, keys]
-    previous: Tensor  # [rows, 1, keys, 1]: the column of the token before each, or its own at a text's start
+    def of_decoder(self) -> DecoderConfig:
+        values: dict[str, Any] = {
+            "attention": {"score_mod": {"_target_": LEARNED_ALIBI} if self.learned_alibi else None}
+        }
+        for key, name in _KEYS.items():
+            group, _, setting = key.rpartition(".")
+            (values.setdefault(group, {}) if group else values)[setting] = getattr(self, name)
+        return DecoderConfig.from_dict(values | {"vocab_size": self.vocab_size, "tie_embeddings": True})
 
 
-def lay_out(config: CapstanConfig, real: Tensor, position_ids: Tensor | None, queries: int) -> Layout:
-    """`real` [rows, keys] is false on padding. Several texts can share a row: each begins at a position id of 0."""
-    count = real.cumsum(1) - 1
-    starts = torch.zeros_like(count)
-    if position_ids is not None and queries == real.shape[1]:
-        starts = torch.where((position_ids == 0) & real, count, 0).cummax(1).values
-    j = (count - starts)[:, None, None]
-    i = j[..., -queries:].mT
-    same_text = starts[:, None, None] == starts[:, None, -queries:, None]
-    visible = real[:, None, None] & same_text & (j <= i)
-    if config.window:
-        visible = visible & (i - j < config.window)
-    if config.chunk_size:
-        visible = visible & (i // config.chunk_size == j // config.chunk_size)
-    columns = torch.arange(real.shape[1], device=real.device)
-    before = (columns * real).cummax(1).values.roll(1, 1)
-    return Layout(i, (i - j).abs(), visible, torch.where(count > starts, before, columns)[:, None, :, None])
+class _LayerCache:
+    """One layer of a Transformers cache, which keeps the caller's order of columns, in the order of the decoder."""
 
+    def __init__(self, cache: Cache, layer: int, new_back: Tensor, order: Tensor) -> None:
+        self.cache, self.layer, self.new_back, self.order = cache, layer, new_back, order
 
-class Norm(nn.Module):
-    """x * rsqrt(mean(x^2) + eps) * (1 + weight), in fp32."""
-
-    def __init__(self, config: CapstanConfig) -> None:
-        super().__init__()
-        self.eps = config.rms_norm_eps
-        self.weight = nn.Parameter(torch.zeros(config.hidden_size))
-
-    def forward(self, x: Tensor) -> Tensor:
-        return (normalize(x, self.eps) * (1 + self.weight.float())).to(x.dtype)
-
-
-class MLP(nn.Module):
-    """down(cap(gate) * sigmoid(gate) * cap(up))."""
-
-    def __init__(self, config: CapstanConfig) -> None:
-        super().__init__()
-        self.gate_cap, self.up_cap = config.gate_cap, config.up_cap
-        self.gate_up = nn.Linear(config.hidden_size, 2 * config.intermediate_size, bias=False)
-        self.down = nn.Linear(config.intermediate_size, config.hidden_size, bias=False)
-
-    def forward(self, x: Tensor) -> Tensor:
-        gate, up = self.gate_up(x).float().chunk(2, -1)
-        return self.down((cap(gate, self.gate_cap) * torch.sigmoid(gate) * cap(up, self.up_cap)).to(x.dtype))
-
-
-class Attention(nn.Module):
-    def __init__(self, config: CapstanConfig, layer: int) -> None:
-        super().__init__()
-        self.config, self.layer = config, layer
-        self.heads, self.key_heads = config.num_attention_heads, config.num_key_value_heads
-        self.head_dim = config.hidden_size // self.heads
-        self.qkv = nn.Linear(config.hidden_size, (self.heads + 2 * self.key_heads) * self.head_dim, bias=False)
-        self.out = nn.Linear(config.hidden_size, config.hidden_size, bias=False)
-        if config.learned_alibi:
-            self.score_mod = nn.ParameterDict({"log_slopes": nn.Parameter(self.fixed_slopes(None).log())})
-        if config.value_residual and layer:
-            self.value_mix = nn.Parameter(torch.full((1,), 0.5))
-
-    def fixed_slopes(self, device: torch.device | None) -> Tensor:
-        return torch.exp2(torch.arange(1, self.heads + 1, dtype=torch.float32, device=device) * (-8 / self.heads))
-
-    def rotate(self, x: Tensor, positions: Tensor) -> Tensor:
-        channels = torch.arange(0, self.head_dim, 2, dtype=torch.float32, device=x.device)
-        angles = positions * self.config.rope_base ** (channels / -self.head_dim)
-        first, second = x.float().chunk(2, -1)
-        cos, sin = angles.cos(), angles.sin()
-        return torch.cat([first * cos - second * sin, second * cos + first * sin], -1).to(x.dtype)
-
-    def weigh(self, scores: Tensor, layout: Layout) -> Tensor:
-        config, slopes = self.config, self.fixed_slopes(scores.device) * self.config.alibi
-        if config.learned_alibi:
-            slopes = slopes + self.score_mod["log_slopes"].float().exp()
-        bias = -slopes[:, None, None] * layout.distances
-        if config.score_order == "alibi_then_cap":
-            scores = cap(scores + bias, config.softcap)
-        else:
-            scores = cap(scores, config.softcap) + bias
-        weights = scores.masked_fill(~layout.visible, torch.finfo(scores.dtype).min).softmax(-1)
-        return F.dropout(weights, config.attention_dropout, self.training)
-
-    def forward(
-        self, x: Tensor, layout: Layout, cache: Cache | None, first_values: Tensor | None
-    ) -> tuple[Tensor, Tensor]:
-        config = self.config
-        qkv = self.qkv(x).unflatten(-1, (-1, self.head_dim)).transpose(1, 2)
-        q, k, v = qkv.split([self.heads, self.key_heads, self.key_heads], 1)
-        if config.rope_base:
-            q, k = self.rotate(q, layout.positions), self.rotate(k, layout.positions)
-        first_values = v if first_values is None else first_values
-        if config.value_residual and self.layer:
-            v = (v + self.value_mix * (first_values - v)).to(v.dtype)
-        if cache is not None:
-            k, v = cache.update(k, v, self.layer)
-        if config.key_shift:  # the second and fourth quarters of each key come from the token before
-            moves = torch.arange(self.head_dim, device=k.device) * 4 // self.head_dim % 2 == 1
-            k = torch.where(moves, k.take_along_dim(layout.previous, 2), k)
-        k, v = (part.repeat_interleave(self.heads // self.key_heads, 1) for part in (k, v))
-        weights = self.weigh(((q * self.head_dim**-0.5) @ k.mT).float(), layout)
-        return self.out((weights.to(v.dtype) @ v).transpose(1, 2).flatten(2)), first_values
-
-
-class Block(GradientCheckpointingLayer):
-    def __init__(self, config: CapstanConfig, layer: int) -> None:
-        super().__init__()
-        self.attention_norm, self.attention = Norm(config), Attention(config, layer)
-        self.mlp_norm, self.mlp = Norm(config), MLP(config)
-
-    def forward(
-        self, x: Tensor, layout: Layout, cache: Cache | None, first_values: Tensor | None
-    ) -> tuple[Tensor, Tensor]:
-        attended, first_values = self.attention(self.attention_norm(x), layout, cache, first_values)
-        x = x + attended
-        return x + self.mlp(self.mlp_norm(x)), first_values
+    def extend(self, k: Tensor, v: Tensor) -> tuple[Tensor, ...]:
+        new_back, order = (columns[:, None, :, None].to(k.device) for columns in (self.new_back, self.order))
+        both = self.cache.update(k.take_along_dim(new_back, 2), v.take_along_dim(new_back, 2), self.layer)
+        return tuple(part.take_along_dim(order, 2) for part in both)
 
 
 class CapstanPreTrainedModel(PreTrainedModel):
@@ -188,15 +92,34 @@ class CapstanPreTrainedModel(PreTrainedModel):
     _no_split_modules = ["Block"]  # noqa: RUF012
     _input_embed_layer = "embedding"
 
+    def _init_weights(self, module: nn.Module) -> None:
+        """For rows added to the vocabulary. The decoder's parts set their own weights."""
+        if type(module) in (nn.Linear, nn.Embedding):
+            super()._init_weights(module)
+
 
 class CapstanModel(CapstanPreTrainedModel):
+    """Has the decoder's parts as its own, so that their names are the decoder's."""
+
     def __init__(self, config: CapstanConfig) -> None:
         super().__init__(config)
-        self.embedding = nn.Embedding(config.vocab_size, config.hidden_size)
-        self.blocks = nn.ModuleList(Block(config, layer) for layer in range(config.num_hidden_layers))
-        self.norm = Norm(config)
-        self.gradient_checkpointing = False
+        decoder = Decoder(config.of_decoder())
+        if decoder.embedding.num_embeddings != config.vocab_size:
+            decoder.embedding = nn.Embedding(config.vocab_size, config.hidden_size)
+        for part in decoder.modules():
+            part._non_persistent_buffers_set.clear()  # Transformers would leave those empty, so the export holds them
+        for registry in ("_modules", "_parameters", "_buffers"):
+            self.__dict__[registry], decoder.__dict__[registry] = decoder.__dict__[registry], {}
+        self._shell, self.gradient_checkpointing = [decoder], False
         self.post_init()
+
+    def decoder_with(self, **parts: Any) -> Decoder:
+        """The decoder around the parts that this model has now, which PEFT, a resize or DataParallel may change."""
+        decoder = copy.copy(self._shell[0])
+        vars(decoder).update({name: vars(self)[name] for name in ("_modules", "_parameters", "_buffers")}, **parts)
+        recompute = self.gradient_checkpointing and self.training
+        decoder.config, decoder.training = replace(decoder.config, activation_checkpointing=recompute), self.training
+        return decoder
 
     @can_return_tuple
     def forward(
@@ -220,14 +143,24 @@ class CapstanModel(CapstanPreTrainedModel):
             attention_mask = torch.ones(rows, keys, device=x.device)
         if getattr(attention_mask, "shape", None) != (rows, keys):
             raise ValueError("attention_mask must be [rows, cached and new tokens]. Static caches are not supported.")
-        layout = lay_out(self.config, attention_mask != 0, position_ids, queries)
+        real = (attention_mask != 0).long()
+        ids = real
+        if position_ids is not None and queries == keys:  # several texts can share a row: each begins at position 0
+            ids = real * (1 + (real * (position_ids == 0)).cumsum(1))
 
-        inputs, first_values = [], None
-        for block in self.blocks:
-            inputs += [x] if output_hidden_states or self.config.output_hidden_states else []
-            x, first_values = block(x, layout, cache, first_values)
-        x = self.norm(x)
-        return BaseModelOutputWithPast(x, cache, (*inputs, x) if inputs else None)
+        # The decoder counts distances in columns, so all padding moves to the front, and back again afterwards.
+        order, new = real.argsort(dim=1, stable=True), real[:, -queries:].argsort(dim=1, stable=True)
+        back = new.argsort(1)
+        tokens = torch.full_like(new, -1) if input_ids is None else input_ids.gather(1, new)
+        caches: Any = None if cache is None else [_LayerCache(cache, n, back, order) for n in range(len(self.blocks))]
+        decoder = self.decoder_with(embedding=lambda _: x.take_along_dim(new[..., None], 1), compute_dtype=x.dtype)
+        states: list[Tensor] = []
+        with ExitStack() as hooks:
+            for block in self.blocks if output_hidden_states or self.config.output_hidden_states else ():
+                hooks.enter_context(block.register_forward_pre_hook(lambda _, inputs: states.append(inputs[0])))
+            states.append(decoder(tokens, ids.gather(1, order), alone=True, caches=caches))
+        states = [each.take_along_dim(back[..., None].to(each.device), 1) for each in states]
+        return BaseModelOutputWithPast(states[-1], cache, tuple(states) if len(states) > 1 else None)
 
 
 class CapstanForCausalLM(CapstanPreTrainedModel, GenerationMixin):
@@ -255,8 +188,11 @@ class CapstanForCausalLM(CapstanPreTrainedModel, GenerationMixin):
         inner = self.model(
             input_ids, attention_mask, position_ids, cache, inputs_embeds, use_cache, return_dict=True, **kwargs
         )
-        logits, loss = self.lm_head(inner.last_hidden_state[:, -logits_to_keep:]), None
+        states, loss = inner.last_hidden_state[:, -logits_to_keep:], None
+        logits = self.model.decoder_with(head=self.lm_head).logits(states)
         if labels is not None:
+            if attention_mask is not None:  # padding predicts nothing, not even the first token after it
+                labels = labels.masked_fill(attention_mask.roll(1, 1)[:, -labels.shape[1] :] == 0, -100)
             loss = self.loss_function(logits=logits, labels=labels, vocab_size=logits.shape[-1], **kwargs)
         cache = next((value for value in inner.values() if isinstance(value, Cache)), None)
         return CausalLMOutputWithPast(loss, logits, cache, inner.hidden_states)

@@ -15,6 +15,7 @@ from omegaconf import OmegaConf
 
 from capstan.refusal import Refusal, say
 from capstan.run.checkpoint_io import FORMAT_VERSION, atomic_file
+from capstan.run.code import code_record, write_diff
 from capstan.run.metrics import Row, to_json
 from capstan.text import escape, text_override
 from data.batches import split_step
@@ -33,6 +34,7 @@ class RunFolder:
         self.notes: list[str] = []  # printed below the opening summary
         self.latest: Row = {}  # the last value of each metric
         self.is_open = False
+        self.code: dict[str, Any] = {}  # which code trains the model
 
         self.resumed: dict[str, Any] | None = None  # the checkpoint, until Lightning has taken it
         self.resumed_from: Path | None = None
@@ -72,6 +74,7 @@ class RunFolder:
             self.first_step = self.saved_step = self.resumed["global_step"]
             self.latest = dict(record["metrics"])
             self.same_validation = record["valid_data"] == trainer.datamodule.valid_identity()
+        self.code = code_record(trainer.module.decoder.config)
         if trainer.is_global_zero and not self._lock:
             self._claim()
         path, first_step = trainer.strategy.broadcast((str(self.path), self.first_step))
@@ -110,6 +113,7 @@ class RunFolder:
         self.write("config.yaml", OmegaConf.to_yaml(escape(self.config)))
         if tokenizer := trainer.datamodule.tokenizer.state().get("json"):
             self.write("tokenizer.json", tokenizer)
+        write_diff(self.path)
         self.is_open = True
         say(self._describe(trainer))
 
@@ -148,6 +152,7 @@ class RunFolder:
             "data": data.identity(),
             "valid_data": data.valid_identity(),
             "metrics": self.latest,
+            "code": self.code,
         }
 
     def write_summary(self, trainer: Any, status: str = "running") -> None:
@@ -158,6 +163,7 @@ class RunFolder:
             "parameters": _count_parameters(trainer),
             "valid_data": trainer.datamodule.valid_identity(),
             "paths": trainer.module.paths,
+            "code": self.code,
         }
         self.write("summary.json", to_json(summary, indent=2))
 

@@ -13,6 +13,8 @@ from model.config import DecoderConfig
 
 
 class Backend(ABC):
+    reads_first_keys = False  # in place of the whole mask
+
     def __init__(self, config: DecoderConfig, device: torch.device, dtype: torch.dtype) -> None:
         self.settings = config.attention
         self.heads, self.key_heads, self.head_dim = config.heads, config.key_heads, config.head_dim

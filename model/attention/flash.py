@@ -26,9 +26,12 @@ class Sequences(NamedTuple):
     sees_a_key: Tensor  # [rows, length, 1, 1]
     query_channels: Tensor  # [heads, 8]
     key_channels: Tensor  # [rows * length, 1, 8]
+    window: int | None
 
 
 class Flash(Backend):
+    reads_first_keys = True
+
     def plan(self, mask: Mask, tokens: Tensor) -> Sequences:
         (rows, length), device = tokens.shape, tokens.device
         if self.settings.alibi and length > LONGEST_ROW:
@@ -48,7 +51,7 @@ class Flash(Backend):
         query_terms = torch.stack([high, high, slopes - high, slopes - high], -1)
         key_terms = torch.stack([j - j % 256, j % 256] * 2, -1)
         channels = (F.pad(terms, (0, EXTRA_CHANNELS - 4)).to(self.dtype) for terms in (query_terms, key_terms))
-        return Sequences(bounds, ~padding[..., None, None], *channels)
+        return Sequences(bounds, ~padding[..., None, None], *channels, mask.window)  # type: ignore[call-arg, arg-type]
 
     def attend(self, qkv: Tensor, plan: Sequences, custom: ScoreMod | None, dropout: float) -> Tensor:
         rows, length = qkv.shape[:2]
@@ -57,7 +60,7 @@ class Flash(Backend):
             q = torch.cat([q, plan.query_channels.expand(rows * length, -1, -1)], -1)
             k = torch.cat([k, plan.key_channels.expand(-1, self.heads, -1)], -1)
             v = F.pad(v, (0, EXTRA_CHANNELS))
-        window = (self.settings.window - 1 if self.settings.window else -1, 0)
+        window = (plan.window - 1 if plan.window else -1, 0)
         q, k, v = q.contiguous(), k.contiguous(), v.contiguous()
         out = varlen_attn(
             q, k, v, plan.bounds, plan.bounds, length, length, scale=self.head_dim**-0.5, window_size=window

@@ -84,6 +84,8 @@ def flex_attention(
 
 
 class Flex(Backend):
+    reads_first_keys = True
+
     def __init__(self, config: DecoderConfig, device: torch.device, dtype: torch.dtype) -> None:
         super().__init__(config, device, dtype)
         if config.attention.approx_tanh:

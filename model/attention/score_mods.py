@@ -4,8 +4,6 @@ A score mod maps (score, row, head, query position, key position) to a score. Fl
 kernel. The reference calls the same function on index tensors that broadcast to [rows, heads, queries, keys].
 """
 
-import inspect
-import pkgutil
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass
 from typing import Any
@@ -13,7 +11,7 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from model.config import SettingError
+from model.settings import SettingError, bind, build
 
 ScoreMod = Callable[[Tensor, Tensor, Tensor, Tensor, Tensor], Tensor]
 
@@ -97,22 +95,14 @@ class LearnedAlibi(nn.Module):
         return score - self.log_slopes[h].exp() * (i - j).abs()
 
 
+LEARNED_ALIBI = "model.attention.score_mods.LearnedAlibi"  # as checkpoints name it, wherever this file is imported from
+
+
 def build_score_mod(settings: Mapping[str, Any], heads: int) -> nn.Module:
     """Build the module that `_target_` names from the other settings. It gets `heads` if it asks for that."""
-    arguments = dict(settings)
-    target = arguments.pop("_target_")
-    try:
-        kind = pkgutil.resolve_name(str(target))
-    except (ImportError, AttributeError, ValueError) as error:
+    target = bind("model.attention.score_mod", settings, {LEARNED_ALIBI: LearnedAlibi})
+    if not (isinstance(target.func, type) and issubclass(target.func, nn.Module)):
         raise SettingError(
-            f"model.attention.score_mod._target_={target} cannot be imported: {error}\n"
-            "Name it as module.Class, with the module's folder on PYTHONPATH."
-        ) from None
-    if not (isinstance(kind, type) and issubclass(kind, nn.Module)):
-        raise SettingError(f"model.attention.score_mod._target_={target} must be a subclass of torch.nn.Module.")
-    if "heads" in inspect.signature(kind).parameters:
-        arguments.setdefault("heads", heads)
-    try:
-        return kind(**arguments)
-    except TypeError as error:
-        raise SettingError(f"model.attention.score_mod does not fit the arguments of {target}: {error}") from None
+            f"model.attention.score_mod._target_={settings['_target_']} must be a subclass of torch.nn.Module."
+        )
+    return build("model.attention.score_mod", target, heads=heads)

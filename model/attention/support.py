@@ -1,11 +1,15 @@
 """What each attention backend can compute. The refusals, the table in the docs and the tests all read `SUPPORT`."""
 
+import pkgutil
 from dataclasses import dataclass
+from functools import partial
 
 import torch
 
-from model.config import DecoderConfig, SettingError
-from model.hardware import triton_obstacle
+from model.attention.backend import Backend
+from model.config import DecoderConfig
+from model.hardware import has_capability, triton_obstacle
+from model.settings import SettingError, offer
 
 
 @dataclass(frozen=True)
@@ -21,21 +25,33 @@ class Support:
     triton: bool = False  # needs it on a GPU
     capability: int = 0  # the oldest CUDA generation
     head_dims: range | None = None
+    code: str = ""  # module.Class, imported only when it is chosen: some load Triton, and some Inductor
 
 
 SUPPORT = {
     "flex": Support(
-        softcap=True, score_mod=True, kernel_options=True, fp32=True, triton=True, head_dims=range(16, 257)
+        code="flex.Flex",
+        softcap=True, score_mod=True, kernel_options=True, fp32=True, triton=True, head_dims=range(16, 257),
     ),
-    "triton": Support(softcap=True, triton=True, capability=8, head_dims=range(32, 129, 8)),
-    "sdpa/cudnn": Support(dropout=True, capability=8, head_dims=range(8, 129, 8)),
-    "sdpa/flash": Support(capability=8, head_dims=range(8, 185, 8)),
-    "sdpa/efficient": Support(dropout=True, fp32=True, head_dims=range(8, 257, 8)),
-    "sdpa/math": Support(dropout=True, cpu=True, fp32=True),
-    "inductor": Support(dropout=True, cpu=True, fp32=True, triton=True),
-    "reference": Support(softcap=True, score_mod=True, dropout=True, cpu=True, fp32=True),
-}
+    "triton": Support(
+        code="triton_backend.Triton", softcap=True, triton=True, capability=8, head_dims=range(32, 129, 8)
+    ),
+    "sdpa/cudnn": Support(code="sdpa.SDPA", dropout=True, capability=8, head_dims=range(8, 129, 8)),
+    "sdpa/flash": Support(code="flash.Flash", capability=8, head_dims=range(8, 185, 8)),
+    "sdpa/efficient": Support(code="sdpa.SDPA", dropout=True, fp32=True, head_dims=range(8, 257, 8)),
+    "sdpa/math": Support(code="sdpa.SDPA", dropout=True, cpu=True, fp32=True),
+    "inductor": Support(code="inductor.Inductor", dropout=True, cpu=True, fp32=True, triton=True),
+    "reference": Support(code="reference.Reference", softcap=True, score_mod=True, dropout=True, cpu=True, fp32=True),
+}  # fmt: skip
 SETTINGS = ("softcap", "score_mod", "dropout", "kernel_options")
+
+
+def build_backend(name: str, config: DecoderConfig, device: torch.device, dtype: torch.dtype) -> Backend:
+    """The backend for a key of `SUPPORT`."""
+    if name not in SUPPORT:
+        raise SettingError(f"There is no attention backend {name}.")
+    kind = partial(pkgutil.resolve_name(f"{__package__}.{SUPPORT[name].code}"))
+    return offer(kind, kernel=name.partition("/")[2])(config, device, dtype)
 
 
 def obstacle(name: str, config: DecoderConfig, device: torch.device, dtype: torch.dtype) -> str | None:
@@ -54,7 +70,7 @@ def obstacle(name: str, config: DecoderConfig, device: torch.device, dtype: torc
             f"and model.width / model.heads is {config.head_dim}"
         )
     if device.type == "cuda":
-        if torch.cuda.get_device_capability(device)[0] < support.capability:
+        if not has_capability(device, (support.capability, 0)):
             return f"needs a GPU of compute capability {support.capability}.0 or more"
         if support.triton and (reason := triton_obstacle(device)):
             return f"needs Triton, {reason}"

@@ -155,6 +155,8 @@ triton_attention.register_autograd(
 
 
 class Triton(Backend):
+    reads_first_keys = True
+
     def plan(self, mask: Mask, tokens: Tensor) -> tuple[Tensor, Tensor]:
         rows, length = tokens.shape
         first = mask.first_keys(length, length, tokens.device).expand(rows, -1).contiguous()

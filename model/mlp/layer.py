@@ -1,12 +1,20 @@
-"""The SiTU-GLU MLP: down(cap(gate) * sigmoid(gate) * cap(up)), where cap(x) = c * tanh(x / c)."""
+"""The MLP: down(activation(gate_up(x))).
 
+Its usual activation is SiTU-GLU, the sigmoid-tanh-unit gated linear unit: SwiGLU with both factors softly capped.
+"""
+
+import copy
 from collections.abc import Callable
+from contextlib import suppress
+from typing import Any
 
 import torch
+import torch.nn.functional as F
 from torch import Tensor, nn
 
-from model.config import DecoderConfig
+from model.config import DecoderConfig, MLPConfig
 from model.linear import Linear, Normed
+from model.settings import SettingError, bind, build, offer
 
 # (residual, x, gate-and-up weight, down weight, gate cap, up cap) -> residual + MLP(x)
 FusedMLP = Callable[[Tensor, Tensor, Tensor, Tensor, float | None, float | None], Tensor]
@@ -22,32 +30,47 @@ def situ_glu(gate_up: Tensor, gate_cap: float | None, up_cap: float | None) -> T
     return (cap(gate, gate_cap) * torch.sigmoid(gate) * cap(up, up_cap)).to(gate_up.dtype)
 
 
+def relu2(x: Tensor) -> Tensor:
+    return F.relu(x).square()
+
+
+ACTIVATIONS: dict[str, Any] = {"situ_glu": situ_glu, "relu2": relu2, "gelu": F.gelu}
+
+
 class MLP(nn.Module):
     def __init__(self, config: DecoderConfig, out_std: float) -> None:
         super().__init__()
         self.gate_cap, self.up_cap = config.mlp.gate_cap, config.mlp.up_cap
-        self.gate_up = Linear(config.width, 2 * config.mlp.width, config.init_std)
+        self.activation, self.options, channels = build_activation(config.mlp)
+        self.gate_up = Linear(config.width, channels, config.init_std)
         self.down = Linear(config.mlp.width, config.width, out_std)
-        self.fused: FusedMLP | None = None
-
-    def use(self, path: str) -> None:
-        self.fused = None
-        if path == "triton":
-            from model.mlp.glu import triton_mlp  # Triton exists on Linux only
-
-            self.fused = triton_mlp
-        elif path == "triton fused":
-            from model.mlp.fused import fused_mlp
-
-            self.fused = fused_mlp
-        elif path == "triton fp8":
-            from model.mlp.fp8 import fp8_mlp
-
-            self.fused = fp8_mlp
+        self.kernel: FusedMLP | None = None
 
     def forward(self, x: Normed, residual: Tensor) -> Tensor:
         """residual + MLP(x). The sum is taken here because a matrix product can do it on the way."""
-        if self.fused is None:
-            return residual + self.down(situ_glu(self.gate_up(*x), self.gate_cap, self.up_cap))
+        if self.kernel is None:
+            return residual + self.down(self.activation(self.gate_up(*x), **self.options))
         weights = self.gate_up.scaled_weight(x.gain), self.down.weight
-        return self.fused(residual, x.values, *weights, self.gate_cap, self.up_cap)
+        return self.kernel(residual, x.values, *weights, self.gate_cap, self.up_cap)
+
+    def use(self, path: str, device: torch.device | None = None, dtype: torch.dtype | None = None) -> None:
+        """Switch to a backend of backends.py. Raises SettingError if its kernel computes something else."""
+        from model.mlp.backends import switch
+
+        switch(self, path, device or self.down.weight.device, dtype)
+
+
+def build_activation(settings: MLPConfig) -> tuple[Callable[..., Tensor], dict[str, Any], int]:
+    """The activation, its further arguments, and the channels that it reads: twice the MLP's width if it is gated."""
+    key, named, width = "model.mlp.activation", settings.activation, settings.width
+    if isinstance(named, str) and named not in ACTIVATIONS:
+        raise SettingError(f"{key} must be one of {', '.join(ACTIVATIONS)}, or {{_target_: module.Name}}. Got {named}.")
+    target = bind(key, {"_target_": named} if isinstance(named, str) else named, ACTIVATIONS)
+    target = offer(target, gate_cap=settings.gate_cap, up_cap=settings.up_cap, width=width)
+    activation, options = (build(key, target), {}) if isinstance(target.func, type) else (target.func, target.keywords)
+    tried = copy.deepcopy(activation).to_empty(device="cpu") if isinstance(activation, nn.Module) else activation
+    for channels in (2 * width, width):
+        with suppress(RuntimeError, TypeError):  # a weight for each channel fits only one of the two
+            if tried(torch.zeros(1, 1, channels, device="cpu"), **options).shape[-1] == width:
+                return activation, options, channels
+    raise SettingError(f"{key} must map [..., {width}], or [..., {2 * width}] if it is gated, to [..., {width}].")

@@ -29,6 +29,11 @@ SWITCHES = {
     },
     "learned slopes": {"attention.score_mod": {"_target_": "model.attention.score_mods.LearnedAlibi"}},
     "value residual": {"attention.value_residual": True, "kv_heads": 1, "layers": 3},
+    "relu2, layers of three kinds": {
+        **{"mlp.activation": "relu2", "layers": 4},
+        **{"attention.window": [3, 9, None], "attention.rope_theta": [100.0, None, None]},
+    },
+    "torch's activation": {"mlp.activation": {"_target_": "torch.nn.PReLU"}},
     "key shift": {"attention.key_shift": True, "attention.rope_theta": 100.0, "kv_heads": 2},
 }
 SCORE_MOD = """

@@ -5,9 +5,10 @@ import sys
 import pytest
 import torch
 
+from capstan.hub.check import check_export
 from capstan.hub.files import CONFIG_NAMES, UNNAMED
 from capstan.trained import load
-from model import DecoderConfig
+from model import Decoder, DecoderConfig
 from model.generation import Sampling, generate
 
 TEXTS = ["A", "A longer prompt than one chunk", "Åh <|endoftext|> ☃\r\n\x00"]
@@ -18,6 +19,20 @@ from transformers import pipeline
 generator = pipeline("text-generation", sys.argv[1], trust_remote_code=True, device="cpu")
 print(generator("Ship 3", max_new_tokens=12, do_sample=False)[0]["generated_text"])
 """
+OWN_ACTIVATION = """
+import torch
+from model.mlp import cap
+
+class Gate(torch.nn.Module):
+    def __init__(self, width, limit):
+        super().__init__()
+        self.limit, self.scale = limit, torch.nn.Parameter(torch.ones(width))
+        self.register_buffer("shift", torch.linspace(0, 1, width), persistent=False)
+
+    def forward(self, x):
+        gate, up = x.chunk(2, -1)
+        return cap(gate + self.shift, self.limit) * up * self.scale
+"""
 
 
 def close(got, expected):
@@ -26,7 +41,7 @@ def close(got, expected):
 
 def test_every_architecture_switch_is_exported_and_tested(switches):
     keys = DecoderConfig(vocab_size=1).architecture().keys()
-    assert keys == CONFIG_NAMES.keys() | UNNAMED
+    assert keys >= CONFIG_NAMES.keys() | UNNAMED
     assert keys - {key for changes in switches.values() for key in changes} == {"vocab_size"}
 
 
@@ -47,6 +62,59 @@ def test_texts_packed_by_position_ids_do_not_see_each_other(saved, exported):
     tokens, positions = torch.arange(16)[None], torch.tensor([[*range(7), *range(9)]])
     expected = ours.decoder.logits(ours.decoder(tokens, (positions == 0).cumsum(1), alone=True))
     close(exported(ours.path).model(tokens, position_ids=positions).logits, expected)
+
+
+def test_padding_inside_a_text_and_between_turns_counts_for_nothing(saved, exported):
+    ours = saved({"attention.window": 6, "attention.rope_theta": 100.0, "attention.key_shift": True})
+    model, tokens = exported(ours.path).model, torch.arange(16)[None]
+    real = torch.tensor([[0, 1, 1, 0, 1, 1, 1, 0, 0, 0, 1, 1, 0, 1, 1, 0]])
+    first = model(tokens[:, :9], attention_mask=real[:, :9], output_hidden_states=True)
+    second = model(tokens[:, 9:], attention_mask=real, past_key_values=first.past_key_values)
+    expected = ours.decoder.logits(ours.decoder(tokens[real == 1][None]))[0]
+    close(torch.cat([first.logits, second.logits], 1)[real == 1], expected)
+    close(model(inputs_embeds=model.get_input_embeddings()(tokens), attention_mask=real).logits[real == 1], expected)
+    assert len(first.hidden_states) == 3
+    close(first.hidden_states[0], ours.decoder.embedding(tokens[:, :9]))
+
+
+def test_the_loss_is_the_same_with_padding_on_either_side(saved, exported):
+    theirs, losses = exported(saved().path), []
+    for side in ("left", "right"):
+        batch = theirs.tokenizer(TEXTS, padding=True, padding_side=side, return_tensors="pt")
+        losses.append(theirs.model(**batch, labels=batch.input_ids.masked_fill(batch.attention_mask == 0, -100)).loss)
+    torch.testing.assert_close(*losses, atol=1e-5, rtol=0)
+
+
+def test_lora_trains_on_an_export_and_merges_into_it(saved, exported):
+    peft = pytest.importorskip("peft")
+    model, tokens = exported(saved().path).model, torch.arange(16)[None]
+    before = model(tokens).logits
+    tuned = peft.get_peft_model(model, peft.LoraConfig(target_modules="all-linear", init_lora_weights=False))
+    after = tuned(tokens).logits
+    assert (after - before).abs().max() > 0.1
+    close(tuned.merge_and_unload()(tokens).logits, after)
+
+
+def test_an_export_whose_logits_differ_leaves_nothing(saved, refused, tmp_path, monkeypatch):
+    """A change made at run time is not in the files that the export carries."""
+    checkpoint, logits = saved().path, Decoder.logits
+    monkeypatch.setattr(Decoder, "logits", lambda self, states: 1.01 * logits(self, states))
+    assert "logits differ" in refused("export", f"checkpoint={checkpoint}", f"out={tmp_path}/new/out")
+    assert list(tmp_path.iterdir()) == [checkpoint]
+
+
+def test_an_activation_of_ones_own_is_imported_when_named_and_travels(saved, capstan, refused, tmp_path, monkeypatch):
+    (tmp_path / "own_gate.py").write_text(OWN_ACTIVATION)
+    monkeypatch.syspath_prepend(tmp_path)
+    ours = saved({"mlp.activation": {"_target_": "own_gate.Gate", "limit": 2.0}})
+    del sys.modules["own_gate"]
+    arguments = f"checkpoint={ours.path}", f"out={tmp_path}/out"
+    assert "activation=own_gate.Gate" in refused("export", *arguments)
+    assert "activation=own_gate.Gate" in refused("generate", arguments[0], "prompt=a")
+    assert "own_gate" not in sys.modules
+    capstan("export", *arguments, "activation=own_gate.Gate")
+    monkeypatch.setitem(sys.modules, "own_gate", None)
+    assert check_export(ours.decoder, tmp_path / "out") < 1e-4
 
 
 def test_generate_never_chooses_a_padding_id(saved, exported):

@@ -6,13 +6,13 @@ from dataclasses import replace
 import pytest
 import torch
 
-from model import SettingError
+from model import Decoder, SettingError
 from model.attention.mask import Mask
 from model.attention.reference import Reference, reference_attention
 from model.attention.score_mods import LearnedAlibi
 from model.attention.support import SETTINGS, SUPPORT, choose_attention
 from model.paths import build_backend
-from tests.accuracy import assert_as_accurate, with_gradients
+from tests.accuracy import assert_as_accurate, relative_error, with_gradients
 from tests.model.cases import CPU, CUDA, LEARNED, config, layout, select
 
 LENGTHS = (1, 127, 129, 192, 1025)
@@ -166,18 +166,56 @@ def test_scores_that_saturate_the_cap(name, cap, device):
     check(name, config(2, 64, {"softcap": cap}), ids, dtype, device, scale=3 * cap**0.5)
 
 
-@pytest.mark.parametrize("name", SUPPORT)
+CHANGES = {
+    "softcap": {"softcap": 1.0},
+    "score_mod": {"score_mod": LEARNED},
+    "dropout": {"dropout": 0.5},
+    "alibi": {"alibi": False},
+    "window": {"window": [4, None]},
+    "chunk_size": {"chunk_size": 8},
+    "document_mask": {"document_mask": False},
+    "rope_theta": {"rope_theta": [None, 100.0]},
+}
+
+
 @pytest.mark.parametrize(
-    ("setting", "value"), [("softcap", 5.0), ("score_mod", LEARNED), ("dropout", 0.1), ("kernel_options", {"a": 1})]
+    ("name", "where"),
+    [("reference", CPU), ("sdpa/math", CPU), pytest.param("inductor", CPU, marks=pytest.mark.slow)]
+    + [pytest.param(name, CUDA, marks=pytest.mark.gpu) for name in SUPPORT if not SUPPORT[name].cpu],
+    ids=str,
 )
-def test_no_backend_ignores_a_setting(name, setting, value):
-    settings = config(attention={"softcap": None, setting: value} | select(name))
-    try:
-        choose_attention(settings, CPU, torch.bfloat16)
-        message = ""
-    except SettingError as error:
-        message = str(error)
-    assert (f"model.attention.{setting}=null" in message) != getattr(SUPPORT[name], setting)
+def test_no_backend_ignores_a_setting(name, where):
+    """A setting is refused by its name, or it moves the backend's output as it moves the reference's."""
+    dtype = torch.bfloat16 if where == CUDA else torch.float32
+    ids = torch.tensor([[1] * 40 + [2] * 88], device=where)
+    tokens = torch.randint_like(ids, 100)
+
+    def states(backend, changes):
+        torch.manual_seed(0)
+        decoder = Decoder(config(2, 32, {"softcap": None} | changes | select(backend), init_std=0.15)).to(where)
+        decoder.backend = build_backend(choose_attention(decoder.config, where, dtype), decoder.config, where, dtype)
+        decoder.compute_dtype = dtype
+        with torch.no_grad():
+            return decoder(tokens, ids).float()
+
+    unchanged = states(name, {})
+    for setting, changes in CHANGES.items():
+        try:
+            moved = states(name, changes) - unchanged
+        except SettingError as refusal:
+            assert f"model.attention.{setting}=null" in str(refusal)
+            continue
+        expected = states("reference", changes) - states("reference", {})
+        assert moved.norm() > 0.05 * unchanged.norm(), setting
+        assert setting == "dropout" or relative_error(moved, expected) < (0.25 if where == CUDA else 1e-3), setting
+
+
+def test_only_flex_takes_kernel_options():
+    for name in SUPPORT.keys() - {"flex"}:
+        with pytest.raises(SettingError, match="kernel_options=null"):
+            choose_attention(
+                config(attention={"softcap": None, "kernel_options": {"a": 1}} | select(name)), CPU, torch.bfloat16
+            )
 
 
 @pytest.mark.parametrize(

@@ -15,6 +15,7 @@ from model import Decoder, DecoderConfig
 from model.attention.key_shift import follows, shift_keys
 from model.attention.support import SUPPORT
 from model.flops import training_flops
+from model.linear import Normed
 from model.probe import probe
 from tests.accuracy import assert_as_accurate, relative_error
 from tests.model.cases import CPU, CUDA, LEARNED, config, layout, select
@@ -139,6 +140,7 @@ def on_gpu(name, **settings):
         *(on_gpu(name) for name in SUPPORT if name != "reference"),
         on_gpu("flex", norm={"backend": "fla"}, attention={"rope_theta": 1e4}, activation_checkpointing=True),
         on_gpu("triton", compile=False),
+        on_gpu("flex", attention={"window": [40, None]}, mlp={"width": 96, "activation": "relu2"}),
         on_gpu("triton", attention={"key_shift": True, "value_residual": True}),
     ],
     ids=lambda value: str(value) if isinstance(value, torch.device) else value["attention"]["backend"],
@@ -148,7 +150,7 @@ def test_a_prepared_decoder_is_the_same_model_and_compiles_once(where, settings)
     fast = Decoder(config(4, 64, kv_heads=2, init_std=0.05, **settings)).to(where)
     plain, exact = copy.deepcopy(fast), copy.deepcopy(fast).double()
     plain.compute_dtype = dtype
-    fast.prepare(where, dtype)
+    assert fast.prepare(where, dtype).left.keys() <= ({"mlp"} if "mlp" in settings else set())
     assert fast.state_dict().keys() == plain.state_dict().keys()
     random = randomness.Random(0)
     for batch in range(50 if where == CUDA else 2):
@@ -181,6 +183,50 @@ def test_flops_count_the_matrices_and_the_pairs_that_the_mask_allows(attention):
     weights = sum(weight.numel() for weight in decoder.parameters() if weight.ndim == 2)
     pairs = decoder.mask(IDS).visible(24, 24, CPU).sum().item()
     assert training_flops(decoder.config, IDS[None]) == 6 * 22 * weights + 12 * 2 * 64 * pairs
+
+
+def test_flops_follow_each_layers_mask_and_the_activations_shape():
+    decoder = Decoder(config(attention={"window": [3, None]}, layers=3, mlp={"width": 96, "activation": "gelu"}))
+    weights = 3 * (4 * 64 * 64 + 2 * 64 * 96) + 128 * 64
+    pairs = sum(decoder.mask(IDS, layer=layer).visible(24, 24, CPU).sum().item() for layer in range(3))
+    assert training_flops(decoder.config, IDS[None]) == 6 * 22 * weights + 12 * 64 * pairs
+
+
+@pytest.mark.parametrize(
+    ("activation", "formula"),
+    [
+        ("relu2", lambda x: x.clamp(min=0) ** 2),
+        ("gelu", lambda x: x * (1 + torch.erf(x / 2**0.5)) / 2),
+        ({"_target_": "torch.nn.functional.leaky_relu", "negative_slope": 0.5}, lambda x: x.maximum(x / 2)),
+        ({"_target_": "torch.nn.GLU"}, lambda x: x[..., :96] * x[..., 96:].sigmoid()),
+    ],
+)
+def test_activations(activation, formula):
+    mlp, x = Decoder(config(mlp={"width": 96, "activation": activation})).blocks[0].mlp, torch.randn(3, 64)
+    torch.testing.assert_close(mlp(Normed(x), residual=x), x + formula(x @ mlp.gate_up.weight.T) @ mlp.down.weight.T)
+
+
+def test_lists_repeat_over_the_layers():
+    mixed = Decoder(config(layers=4, attention={"window": [3, 7, None], "rope_theta": [None, 50.0]}))
+    x = mixed.embedding(TOKENS)
+    for block, window, theta in zip(mixed.blocks, [3, 7, None, 3], [None, 50.0] * 2, strict=True):
+        uniform = Decoder(config(attention={"window": window, "rope_theta": theta}))
+        x, _ = block(x, uniform.embed(TOKENS, IDS, False, uniform.reference)[1])
+    torch.testing.assert_close(mixed(TOKENS, IDS), mixed.norm(x))
+
+
+def test_the_compile_grows_with_the_kinds_of_layer_and_not_with_their_number():
+    decoder, graphs = Decoder(config(layers=9, attention={"window": [3, 7, None], "rope_theta": [50.0, 9.0, None]})), []
+    decoder.prepare(CPU, torch.float32)
+
+    def count(graph, inputs):
+        graphs.append(graph)
+        return graph
+
+    for block in decoder.blocks:
+        block.compile(fullgraph=True, dynamic=False, backend=count)
+    decoder(TOKENS, IDS)
+    assert len(graphs) == 2  # with RoPE and without
 
 
 def test_the_probe_follows_the_forward_pass_and_sees_saturation():
