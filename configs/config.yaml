@@ -19,3 +19,4 @@ cache_dir: null # token stores; null: the user's cache folder
 resume: null # a run folder or a checkpoint; auto: continue run_dir if it has a checkpoint
 init_from: null # a run folder or a checkpoint whose weights begin a new run
 init_optimizer: false # with init_from: take its optimizer state too
+allow_code_change: false # open that checkpoint although the model's code now computes something else

@@ -19,8 +19,8 @@ attention:
   approx_tanh: true # the softcap uses the GPU's tanh instruction
   document_mask: true # false: training attends across the documents of a row
   chunk_size: null # attend only within chunks of this many tokens
-  window: null # attend only to the last this many tokens
-  rope_theta: null # rotary embedding, with positions counted from each document's start
+  window: null # attend only to the last this many tokens; a list repeats over the layers
+  rope_theta: null # rotary embedding, with positions counted from each document's start; or a list
   value_residual: false # each layer mixes the first layer's values into its own
   key_shift: false # half of each key's channels come from the token before it
   score_mod: null # your own nn.Module: {_target_: module.Class, ...its arguments}
@@ -29,6 +29,7 @@ attention:
 
 mlp:
   width: 2048
+  activation: situ_glu # situ_glu, relu2, gelu, or {_target_: module.Name, ...its arguments}
   gate_cap: 4.0
   up_cap: 25.0 # with both caps null, SiTU-GLU is SwiGLU
   backend: auto # auto (triton on CUDA, fused into the products on Hopper; else torch), triton (never fused), torch
