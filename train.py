@@ -5,7 +5,7 @@ from collections.abc import Sequence
 import hydra
 from omegaconf import DictConfig
 
-from capstan.config import resolve, run_length
+from capstan.config import planned_length, resolve
 from capstan.launch import launch, run_job
 
 
@@ -25,16 +25,19 @@ def train(cfg: DictConfig, command: Sequence[str] = ()) -> float:
 
     # Refuse what cannot work before any download or compile. The vocabulary is not known yet.
     config = resolve(cfg)
-    steps, tokens = run_length(config)
+    steps, tokens = planned_length(config)
     optim = OptimConfig.from_dict(config["optim"])
-    check_targets(optim, steps)
+    check_targets(optim, steps or 1)
     hardware = choose_hardware(config["trainer"])
     choose_paths(DecoderConfig.from_dict({**config["model"], "vocab_size": 1}), hardware.device, hardware.dtype)
     loss = build_loss(config["loss"], hardware)
     start = find_start(config, steps, timestamped="${now:" in str(cfg._get_node("run_dir")))
-    data = build_data(config, tokens)
+    data = build_data(config, tokens, start.run.resumed)
 
     with start.run.claimed(owner=hardware.is_rank_zero):
+        if steps is None:
+            steps = data.steps_for(config["epochs"])
+            start.check_length(steps)
         trainer = build_trainer(config, steps, hardware, start.run, command)
         data.prepare()
         start.check_data(data)

@@ -1,9 +1,12 @@
 """How fast text becomes a token store, and how time and memory grow with the corpus.
 
+    python benchmarks/prepare.py cores CORPUS TOKENIZER.json             tokens/s, and the share that one core must do
     python benchmarks/prepare.py speed CORPUS.jsonl.xz TOKENIZER.json    against the bare tokenizer and datasets.map
     python benchmarks/prepare.py scale CORPUS.jsonl.xz TOKENIZER.json    the corpus once, ten times, and a second start
+    python benchmarks/prepare.py files                                   10,000 small files against 100,000
 
-Each measurement is a process of its own, timed after its imports. Peak memory is the whole process's.
+Each measurement is a process of its own, timed after its imports. CPU time includes its workers, and peak memory is
+that of the largest process.
 """
 
 import argparse
@@ -23,13 +26,14 @@ from tokenizers import Tokenizer
 sys.path.insert(0, str(Path(__file__).resolve().parents[1]))
 
 from data.corpus import Corpus
-from data.files import decompressed
+from data.streams import decompressed
+from data.workers import CORES
 
 
 def capstan(corpus, tokenizer, scratch):
     def work():
-        (store,) = Corpus(corpus, tokenizer=tokenizer, cache_dir=scratch).stores()
-        return store.manifest.documents, store.manifest.tokens
+        manifests = [store.manifest for store in Corpus(corpus, tokenizer=tokenizer, cache_dir=scratch).stores()]
+        return sum(each.documents for each in manifests), sum(each.tokens for each in manifests)
 
     return work
 
@@ -69,10 +73,11 @@ def tuned_map(corpus, tokenizer, scratch):
 
 def timed(contender, *arguments):
     work = contender(*arguments)
-    wall, cpu = time.perf_counter(), time.process_time()
+    wall, cpu = time.perf_counter(), sum(os.times()[:4])
     counts = work()
-    wall, cpu = time.perf_counter() - wall, time.process_time() - cpu
-    peak = resource.getrusage(resource.RUSAGE_SELF).ru_maxrss * (1 if sys.platform == "darwin" else 1024)
+    wall, cpu = time.perf_counter() - wall, sum(os.times()[:4]) - cpu
+    peak = max(resource.getrusage(who).ru_maxrss for who in (resource.RUSAGE_SELF, resource.RUSAGE_CHILDREN))
+    peak *= 1 if sys.platform == "darwin" else 1024
     return counts, wall, cpu, peak / 1e6
 
 
@@ -83,6 +88,30 @@ def measure(label, *call):
         f"{label:16}{documents:9,} documents{tokens:13,} tokens{wall:8.2f} s{cpu:8.2f} CPU s{peak:7.0f} MB", flush=True
     )
     return wall, cpu, peak
+
+
+def cores(corpus, tokenizer, scratch):
+    serial, before = time.thread_time(), os.times()
+    (_, tokens), wall, cpu, _ = timed(capstan, corpus, tokenizer, scratch)
+    serial, workers = time.thread_time() - serial, sum(os.times()[2:4]) - sum(before[2:4])
+    print(f"{tokens:,} tokens in {wall:.1f} s on {CORES} cores: {tokens / wall / 1e6:.2f}M tokens/s")
+    print(
+        f"CPU s: {workers:.1f} in workers, {cpu - workers - serial:.1f} in other threads, {serial:.1f} in the main one"
+    )
+
+
+def files(scratch):
+    times = {}
+    for count in (10_000, 100_000):
+        for number in range(count):
+            file = Path(scratch, str(count), str(number // 1000), f"{number}.txt")
+            file.parent.mkdir(parents=True, exist_ok=True)
+            file.write_text(f"Note {number}. " * 80)
+        for start in ("first", "second"):
+            times[start, count] = measure(f"{start} start", capstan, f"{scratch}/{count}", "bytes", scratch)
+    for start in ("first", "second"):
+        wall, cpu, _ = (large / small for large, small in zip(times[start, 100_000], times[start, 10_000], strict=True))
+        print(f"ten times the files, {start} start: {wall:.1f} x the time ({cpu:.1f} x the CPU time)")
 
 
 def speed(corpus, tokenizer, scratch, rounds):
@@ -111,13 +140,19 @@ def scale(corpus, tokenizer, scratch):
 
 if __name__ == "__main__":
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
-    parser.add_argument("what", choices=["speed", "scale"])
-    parser.add_argument("corpus", help="JSON lines with a `text` field, plain or compressed")
-    parser.add_argument("tokenizer", help="a tokenizer.json")
+    parser.add_argument("what", choices=["cores", "speed", "scale", "files"])
+    parser.add_argument("corpus", nargs="?", help="JSON lines with a `text` field, plain or compressed")
+    parser.add_argument("tokenizer", nargs="?", help="a tokenizer.json")
     parser.add_argument("--rounds", type=int, default=2, help="of `speed`")
     options = parser.parse_args()
+    if options.what != "files" and not options.tokenizer:
+        parser.error(f"{options.what} needs a corpus and a tokenizer")
     with tempfile.TemporaryDirectory() as scratch:
-        if options.what == "speed":
+        if options.what == "files":
+            files(scratch)
+        elif options.what == "cores":
+            cores(options.corpus, options.tokenizer, scratch)
+        elif options.what == "speed":
             speed(options.corpus, options.tokenizer, scratch, options.rounds)
         else:
             scale(options.corpus, options.tokenizer, scratch)

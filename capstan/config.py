@@ -24,6 +24,7 @@ def _first_set(*values: Any) -> Any:
 
 
 OmegaConf.register_new_resolver("first_set", _first_set, replace=True)
+OmegaConf.register_new_resolver("unless_set", lambda other, value: value if other is None else None, replace=True)
 
 
 def use_recipe() -> None:
@@ -43,6 +44,12 @@ def resolve(cfg: DictConfig) -> dict[str, Any]:
     return cast(dict[str, Any], OmegaConf.to_container(cfg, resolve=True, throw_on_missing=True))
 
 
+def planned_length(config: Mapping[str, Any]) -> tuple[int, int] | tuple[None, None]:
+    """`run_length`, unless `epochs` gives the length, which then follows from the data."""
+    by_epochs = config.get("epochs") is not None and config["trainer"]["max_steps"] is None
+    return (None, None) if by_epochs else run_length(config)
+
+
 def run_length(config: Mapping[str, Any]) -> tuple[int, int]:
     """Optimizer steps and their tokens: `trainer.max_steps` if it is given, else the whole steps in `total_tokens`."""
     batch, length = config["data"]["global_batch_size"], config["data"]["seq_len"]
@@ -54,7 +61,7 @@ def run_length(config: Mapping[str, Any]) -> tuple[int, int]:
     elif type(tokens) not in (int, float) or not batch * length <= tokens < float("inf"):
         raise Refusal(
             f"total_tokens is {tokens!r}, and one step takes {batch * length:,} tokens.\n"
-            "Set total_tokens to at least that (such as total_tokens=2e9), or set trainer.max_steps."
+            "Set total_tokens to at least that (such as total_tokens=2e9), or set epochs or trainer.max_steps."
         )
     else:
         steps = int(tokens) // (batch * length)

@@ -9,7 +9,7 @@ import math
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
-from capstan.config import run_length
+from capstan.config import planned_length
 from capstan.keys import CHECKPOINT, CODE, DEVICE, SCORE_MOD, Key, parse, say
 from capstan.refusal import Refusal, require_integer
 
@@ -44,7 +44,7 @@ KEYS = {
 }
 MAX_SEQ_LEN = 1 << 20
 
-Texts = dict[str, tuple["Documents", int]]  # by name: documents and their UTF-8 bytes
+Texts = dict[str, tuple["Documents", int]]  # by name: documents and their UTF-8 bytes, or 0 if the tokenizer loses some
 
 
 def main(arguments: list[str]) -> None:
@@ -112,46 +112,39 @@ def _check(options: dict[str, Any], lengths: list[Any], tasks: list[str]) -> Non
 
 def _given_text(trained: "Trained", options: dict[str, Any]) -> Texts:
     """All of `data.path`. A mixture's weights play no part."""
-    from data.build import prepare_store
     from data.corpus import Corpus
 
     run = trained.record["config"]["data"]
-    settings = {key: run[key] for key in ("text_field", "text_unit") if key in run}
+    settings = {"split": None} | {key: run[key] for key in ("text_field", "text_unit") if key in run}
     settings |= {key.removeprefix("data."): options[key] for key in READING if options[key] is not None}
     entries = [entry if isinstance(entry, dict) else {"path": entry} for entry in _listed(options["data.path"])]
-    corpus = Corpus([entry | {"weight": 1} for entry in entries], cache_dir=options["cache_dir"], **settings)
-    stores = {part.name: prepare_store(part.source, trained.tokenizer, corpus.cache_dir) for part in corpus.parts}
-    return {name: (store.documents(), store.manifest.bytes) for name, store in stores.items()}
+    entries = [entry | {"weight": 1} for entry in entries]
+    corpus = Corpus(entries, valid_split=None, tokenizer=trained.tokenizer, cache_dir=options["cache_dir"], **settings)
+    stores = {part.name: store for part, store in zip(corpus.parts, corpus.stores(), strict=False)}
+    return {
+        name: (store.documents(), 0 if corpus.loses_text else store.manifest.bytes) for name, store in stores.items()
+    }
 
 
 def _run_validation(trained: "Trained", options: dict[str, Any]) -> Texts:
-    from data import DataError, holdout
-    from data.build import key_of, prepare_store
-    from data.corpus import Corpus
+    from data import DataError
+    from data.corpus import Corpus, valid_identity
 
-    config = trained.record["config"]
-    not_needed = ("tokenizer", "vocab_size", "end_of_text", "global_batch_size", "batch_size", "num_workers")
-    settings = {key: value for key, value in config["data"].items() if key not in not_needed}
-    own_file = settings.get("valid_path") is not None and not isinstance(settings["path"], list)
-    if own_file and settings["path"] != settings["valid_path"]:  # the training text need not be here
-        settings |= {"path": settings["valid_path"], "subset": None, "revision": None}
+    record, config = trained.record, trained.record["config"]
+    settings = {key: value for key, value in config["data"].items() if key not in Corpus.FOR_THE_LOADER}
     cache_dir = options["cache_dir"]
     if cache_dir is None and config.get("cache_dir") and Path(config["cache_dir"], "tokens").expanduser().is_dir():
         cache_dir = config["cache_dir"]
+    settings |= {"tokenizer": trained.tokenizer, "cache_dir": cache_dir, "total_tokens": planned_length(config)[1]}
     say("Repeating the run's own validation")
     try:
-        corpus = Corpus(**settings, seed=config["seed"], cache_dir=cache_dir, total_tokens=run_length(config)[1])
-        corpus.tokenizer, cap = trained.tokenizer, corpus.valid_cap
-        if own_file and (source := corpus.parts[0].valid_source):
-            store = prepare_store(source, trained.tokenizer, corpus.cache_dir, cap if source.streamed else None)
-            sets = {source.name: holdout.capped(store, cap, source.streamed)}
-        else:
-            sets = corpus.splits()[2]
+        corpus = Corpus(**settings, seed=config["seed"], resumed=record.get("data"), training=False)
+        sets = corpus.validation()
     except DataError as error:
         raise Refusal(f"The run's own data cannot be read from here. Name the text with data.path.\n{error}") from error
-    if key_of([trained.seq_len, [held.digest() for held in sets.values()]])[:16] != trained.record.get("valid_data"):
+    if valid_identity(sets, trained.seq_len) != record.get("valid_data"):
         say("Warning: the validation text has changed since the run, so the figures are not the run's.")
-    return {name: (held.documents, held.bytes) for name, held in sets.items()}
+    return {name: (held.documents, 0 if corpus.loses_text else held.bytes) for name, held in sets.items()}
 
 
 def _score(scorer: "Scorer", texts: Texts, seq_len: int) -> dict[str, Any]:

@@ -45,7 +45,7 @@ _NOT_FOR_TRAINER = {
     **dict.fromkeys(("plugins", "barebones"), "The recipe sets it itself."),
     **dict.fromkeys(
         ("max_epochs", "min_epochs", "limit_train_batches", "overfit_batches", "fast_dev_run"),
-        "Set total_tokens or trainer.max_steps.",
+        "Set epochs, total_tokens or trainer.max_steps.",
     ),
 }
 # Lightning's callbacks that cannot work in such a run, and why.
@@ -69,8 +69,12 @@ def build_loss(settings: Mapping[str, Any], hardware: Hardware) -> LinearCrossEn
     return loss
 
 
-def build_data(config: Mapping[str, Any], tokens: int) -> TextDataModule:
-    return TextDataModule(**config["data"], seed=config["seed"], cache_dir=config["cache_dir"], total_tokens=tokens)
+def build_data(
+    config: Mapping[str, Any], tokens: int | None, resumed: Mapping[str, Any] | None = None
+) -> TextDataModule:
+    """`resumed` is the checkpoint that the run goes on from."""
+    run = {"seed": config["seed"], "cache_dir": config["cache_dir"], "total_tokens": tokens}
+    return TextDataModule(**config["data"], **run, resumed=resumed and resumed["capstan"]["data"])
 
 
 def build_trainer(

@@ -90,9 +90,9 @@ class Score:
         return {
             "loss": loss.item(),
             "perplexity": loss.exp().item(),
-            "bits_per_byte": (self.nats.sum() / math.log(2) / self.bytes).item(),
+            "bits_per_byte": (self.nats.sum() / math.log(2) / self.bytes).item() if self.bytes else None,
             "tokens": int(self.targets.sum()),
-            "bytes": self.bytes,
+            "bytes": self.bytes or None,
         }
 
     def by_position(self) -> list[dict[str, Any]]:
@@ -117,8 +117,9 @@ def score_documents(scorer: Scorer, documents: Documents, size: int, seq_len: in
         filled = range(number * rows, min((number + 1) * rows, int(batches.starts[-1])))
         windows = [window for row in filled for window in batches.layouts[0](row)]
         positions = torch.cat([torch.arange(begin, begin + length) for _, begin, length in windows])
-        bins = torch.bucketize(positions, edges, right=True)
-        score.nats.index_add_(0, bins, -logprobs[batch["targets"] != IGNORE_INDEX])
+        scored = batch["targets"] != IGNORE_INDEX
+        bins = torch.bucketize(positions[scored[batch["document_ids"] > 0]], edges, right=True)
+        score.nats.index_add_(0, bins, -logprobs[scored])
         score.targets += bins.bincount(minlength=POSITION_BINS)
     return score
 

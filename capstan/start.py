@@ -10,7 +10,7 @@ from capstan.run.checkpoint_io import list_checkpoints, read_checkpoint, read_ne
 from capstan.run.code import check_code, foreign_targets
 from capstan.run.folder import RunFolder
 from capstan.text import flatten, text_override
-from data import TextDataModule
+from data import TextDataModule, Tokenizer
 from model import DecoderConfig
 from model.module import LanguageModel
 from model.optim import OptimConfig
@@ -26,6 +26,11 @@ class Start:
     run: RunFolder
     init_from: dict[str, Any] | None = None  # the checkpoint that a new run takes its weights from
 
+    def check_length(self, steps: int) -> None:
+        """Refuse a length that a resumed run is past, and say what a new one changes."""
+        if self.run.resumed:
+            _check_length(self.run, self.run.resumed, steps)
+
     def check_data(self, data: TextDataModule) -> None:
         """Refuse data that the checkpoint does not fit. The data must be prepared."""
         if self.run.resumed:
@@ -37,7 +42,8 @@ class Start:
                 )
             if record["valid_data"] != data.valid_identity():
                 self.run.notes.append("The validation set has changed, so earlier validation losses do not compare.")
-        if self.init_from and self.init_from["capstan"]["tokenizer"] != data.tokenizer.state():
+        state = self.init_from and self.init_from["capstan"]["tokenizer"]
+        if self.init_from and state and Tokenizer.from_state(state).fingerprint != data.tokenizer.fingerprint:
             theirs = self.init_from["capstan"]["config"]["data"]["tokenizer"]
             raise Refusal(
                 f"init_from was trained with another tokenizer (data.tokenizer={theirs}), so its token ids mean other "
@@ -72,10 +78,11 @@ class Start:
         self.run.notes += [f"Changed since: {change}" for change in changes]
 
 
-def find_start(config: dict[str, Any], steps: int, timestamped: bool) -> Start:
+def find_start(config: dict[str, Any], steps: int | None, timestamped: bool) -> Start:
     """Read `resume`, `init_from` and `run_dir`. Nothing is written yet.
 
     A `timestamped` folder has a name that two runs could arrive at by chance; the second then gets a suffix.
+    If the steps are not known yet, `check_length` must follow.
     """
     require_integer("seed", config["seed"], least=0)
     resume, init_from = config["resume"], config["init_from"]
@@ -93,7 +100,10 @@ def find_start(config: dict[str, Any], steps: int, timestamped: bool) -> Start:
         raise Refusal("init_optimizer=true takes the optimizer state from init_from. Add init_from=CHECKPOINT.")
 
     if resume is not None:
-        return Start(_resume(Path(str(resume)).expanduser(), folder, config, steps, timestamped))
+        start = Start(_resume(Path(str(resume)).expanduser(), folder, config, timestamped))
+        if steps is not None:
+            start.check_length(steps)
+        return start
     if folder is not None and not restart and not timestamped:
         _require_no_run(folder)
     start = Start(RunFolder(folder, config, unique=timestamped))
@@ -105,20 +115,15 @@ def find_start(config: dict[str, Any], steps: int, timestamped: bool) -> Start:
     return start
 
 
-def _resume(source: Path, folder: Path | None, config: dict[str, Any], steps: int, timestamped: bool) -> RunFolder:
+def _resume(source: Path, folder: Path | None, config: dict[str, Any], timestamped: bool) -> RunFolder:
     path, checkpoint = read_newest_checkpoint(source, warn=lambda text: say(f"Warning: {text}"))
-    step, record = checkpoint["global_step"], checkpoint["capstan"]
+    step = checkpoint["global_step"]
     if changes := _model_changes(checkpoint, config):
         raise Refusal(
             f"Cannot resume: the model differs from the checkpoint's.\n{_lines(changes)}\n"
             "Repeat the run's own settings (see its config.yaml)."
         )
     _require_same_optimizer(checkpoint, config, _NEW_RUN)
-    if steps < step:
-        raise Refusal(
-            f"Cannot resume: the checkpoint is at step {step}, past this run's {steps} steps.\n"
-            f"Raise total_tokens, or set trainer.max_steps={max(record['steps'], step)} or more."
-        )
 
     # Going on from an older checkpoint is a branch. It gets its own folder, so that the later steps survive.
     home = path.parent.parent if path.parent.name == "checkpoints" else None
@@ -138,8 +143,18 @@ def _resume(source: Path, folder: Path | None, config: dict[str, Any], steps: in
     run = RunFolder(folder, config, unique=timestamped and not in_place)
     run.resumed, run.resumed_from, run.earlier_folder, run.branch = checkpoint, path, home, branch
     run.notes += _code_changes(checkpoint, config)
+    return run
+
+
+def _check_length(run: RunFolder, checkpoint: Mapping[str, Any], steps: int) -> None:
+    step, record, config, path = checkpoint["global_step"], checkpoint["capstan"], run.config, run.resumed_from
+    if steps < step:
+        raise Refusal(
+            f"Cannot resume: the checkpoint is at step {step}, past this run's {steps} steps.\n"
+            f"Raise total_tokens, or set trainer.max_steps={max(record['steps'], step)} or more."
+        )
     if step == steps:
-        run.notes.append(f"This run has done its {steps} steps. Raise total_tokens or trainer.max_steps to extend it.")
+        run.notes.append(f"This run has done its {steps} steps. Raise total_tokens, epochs or trainer.max_steps.")
     else:
         run.notes.append(f"Resuming at step {step} from {path}.")
     if steps != record["steps"] and step < steps:
@@ -153,7 +168,6 @@ def _resume(source: Path, folder: Path | None, config: dict[str, Any], steps: in
         )
     for group in ("optim", "loss"):
         run.notes += [f"Changed: {change}" for change in _differences(record["config"][group], config[group], group)]
-    return run
 
 
 def _require_no_run(folder: Path) -> None:

@@ -11,7 +11,8 @@ defaults:
   - experiment: tiny
 
 seed: 0
-total_tokens: null # the run's length, unless trainer.max_steps is set
+total_tokens: null # the run's length, unless epochs or trainer.max_steps is set
+epochs: null # the run's length in passes over the training data, unless trainer.max_steps is set
 
 run_dir: null # null: a new folder under outputs/, or the folder that `resume` names
 cache_dir: null # token stores; null: the user's cache folder

@@ -8,17 +8,16 @@ import numpy as np
 import torch
 from torch.utils.data import Dataset
 
-from data.build import cache_folder, prepare_store
+from data.build import prepare_store
+from data.cache import cache_folder
 from data.corpus import READ_KEYS
 from data.errors import DataError, check_count
 from data.hub import open_source
 from data.packing import BestFit, Layout
 from data.records import ReadSettings
 from data.rows import Mixture, Row, SourceRows, shuffler
-from data.store import Documents
+from data.store import IGNORE_INDEX, Documents
 from data.tokenizer import Tokenizer
-
-IGNORE_INDEX = -100
 
 Batch = dict[str, Any]
 
@@ -69,7 +68,7 @@ class TrainingSteps(Dataset[Batch]):
         rows = [self.sources[source][row] for source, row in places]
         flat = _assemble(rows[self.rank :: self.world_size], self.micro_batches * self.rows, self.seq_len)
         batch: Batch = {name: tensor.view(self.micro_batches, self.rows, -1) for name, tensor in flat.items()}
-        return batch | {"target_count": sum(length for _, pieces in rows for _, _, length in pieces)}
+        return batch | {"target_count": sum(each.count_targets(*piece) for each, pieces in rows for piece in pieces)}
 
 
 class ScoringBatches(Dataset[Batch]):
@@ -114,7 +113,8 @@ def evaluation_batches(
     """
     check_count("seq_len", seq_len)
     check_count("batch_size", rows)
-    source = open_source(path, ReadSettings(**{key: settings[key] for key in READ_KEYS if key in settings}))
+    reading = {"split": None} | {key: settings[key] for key in READ_KEYS if key in settings}
+    source = open_source(path, ReadSettings(**reading), cache_dir=cache_folder(cache_dir))
     store = prepare_store(source, tokenizer, cache_folder(cache_dir))
     return ScoringBatches([store.documents()], seq_len, rows), store.manifest.bytes
 

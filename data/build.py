@@ -1,84 +1,97 @@
 """Tokenizing a source into its store: once, resumably, and safely beside other processes."""
 
-import hashlib
 import json
 import os
 import shutil
-import sys
-from collections.abc import Iterator
-from concurrent.futures import ThreadPoolExecutor
-from contextlib import contextmanager
+from collections import deque
+from collections.abc import Callable, Iterator
+from contextlib import closing
 from dataclasses import dataclass, field
-from itertools import chain, pairwise
+from functools import partial
 from pathlib import Path
 from typing import Any
 
 import numpy as np
-from filelock import FileLock, Timeout
 from rich.filesize import decimal
 
-from data.errors import DataError, first_line, say
+from data.cache import cache_folder as cache_folder
+from data.cache import key_of, locked, writing_to
+from data.conversations import Conversation
+from data.errors import DataError, say
 from data.meter import Meter
-from data.read_binary import GPT2_END_OF_TEXT
 from data.sources import Source
-from data.store import Manifest, StoreWriter, TokenStore, read_manifest
-from data.tokenizer import ByteTokenizer, SubwordTokenizer, Tokenizer
+from data.store import CHECK_AT_ONCE_BYTES, CONVERSATIONS, Manifest, StoreWriter, TokenStore, read_manifest
+from data.tokenizer import ByteTokenizer, SubwordTokenizer, Tokenizer, UncutText
+from data.workers import CORES, Encoded, Workers, encode_texts, hashes_of
 
 BATCH_CHARACTERS = 1 << 21
 BATCH_ROWS = 1 << 14
 SHARD_TOKENS = 1 << 23  # the most work that a kill can cost, give or take a batch
+BATCHES_BEFORE_WORKERS = 2  # less text is done before they would have started
 
 
-def cache_folder(cache_dir: str | Path | None) -> Path:
-    if cache_dir is not None:
-        return Path(str(cache_dir)).expanduser().absolute()
-    usual = "~/Library/Caches" if sys.platform == "darwin" else "~/.cache"
-    return Path(os.environ.get("XDG_CACHE_HOME") or usual).expanduser() / "capstan"
+def store_folders(source: Source, tokenizer: Tokenizer, cache_dir: Path) -> tuple[Path, Path]:
+    """Where the source's store is if it holds texts, and where if it holds conversations."""
+    key = [source.key(cache_dir), tokenizer.fingerprint]
+    return cache_dir / "tokens" / key_of(key), cache_dir / "tokens" / key_of([*key, _chat_key(tokenizer)])
 
 
-def key_of(description: Any) -> str:
-    return hashlib.sha256(json.dumps(description, sort_keys=True).encode()).hexdigest()[:32]
+def _chat_key(tokenizer: Tokenizer) -> Any:
+    """None stands for the built-in template, whether or not a run has given it to the tokenizer."""
+    if tokenizer.chat_template is None:
+        return None
+    from data.chat import BUILT_IN_TEMPLATE  # Jinja takes a while to import
 
-
-@contextmanager
-def writing_to(cache_dir: Path) -> Iterator[None]:
-    try:
-        yield
-    except OSError as error:
-        raise DataError(
-            f"Cannot use the cache {cache_dir}: {first_line(error)}\n"
-            "Free some space and run again, which keeps the finished work, or set cache_dir=FOLDER."
-        ) from error
-
-
-@contextmanager
-def locked(folder: Path) -> Iterator[None]:
-    """One process at a time works in `folder`. The system drops the lock of a killed process."""
-    folder.mkdir(parents=True, exist_ok=True)
-    lock = FileLock(folder.with_suffix(".lock"))
-    try:
-        lock.acquire(timeout=2)
-    except Timeout:
-        say(f"Waiting for another process that is preparing {folder}")
-        lock.acquire()
-    try:
-        yield
-    finally:
-        lock.release()
+    return None if tokenizer.chat_template == BUILT_IN_TEMPLATE else tokenizer.chat_state()
 
 
 def prepare_store(source: Source, tokenizer: Tokenizer, cache_dir: Path, targets: int | None = None) -> TokenStore:
     """Open the source's store, tokenizing first what it lacks: everything, or a stream up to `targets` tokens."""
+    source.vocabulary = tokenizer.vocab_size, tokenizer.end_of_text
     with writing_to(cache_dir):
-        folder = cache_dir / "tokens" / key_of([source.key(cache_dir), tokenizer.fingerprint])
+        folder, for_chat = store_folders(source, tokenizer, cache_dir)
+        dtype = "<u2" if tokenizer.vocab_size <= 1 << 16 else "<u4"
+        if not read_manifest(folder) and (read_manifest(for_chat) or _holds_conversations(source)):
+            folder, dtype = for_chat, CONVERSATIONS
         manifest = read_manifest(folder)
         if manifest is None or not _suffices(manifest, targets):
             with locked(folder):
-                dtype = "<u2" if tokenizer.vocab_size <= 1 << 16 else "<u4"
                 manifest = read_manifest(folder) or Manifest(dtype, tokenizer.end_of_text)
                 if not _suffices(manifest, targets):
                     _Builder(source, tokenizer, StoreWriter(folder, manifest), targets).run()
         return TokenStore(folder, manifest)
+
+
+def verify_store(store: TokenStore) -> None:
+    """Check all of it. One from before checksums gets them, if it is too large to be hashed at every start."""
+    store.verify()
+    large = store.tokens.nbytes > CHECK_AT_ONCE_BYTES
+    if large and store.manifest.finished and not store.checksums.complete and os.access(store.folder, os.W_OK):
+        with writing_to(store.folder), locked(store.folder):
+            StoreWriter(store.folder, store.manifest).commit()
+
+
+def _holds_conversations(source: Source) -> bool:
+    """The first document decides."""
+    if source.pretokenized or (not source.streamed and {*map(source.format_of, source.files)} == {"text"}):
+        return False
+    with closing(source.read()) as records:  # type: ignore[type-var]
+        for record in records:
+            if isinstance(record, DataError) and source.settings.on_error == "raise":
+                raise bad_row(record)
+            if isinstance(record, str | Conversation):
+                return isinstance(record, Conversation)
+    return False
+
+
+def content_hash(document: str | np.ndarray | Conversation) -> int:
+    """Its hash in a store's index."""
+    text = json.dumps(document.messages) if isinstance(document, Conversation) else document
+    return hashes_of([text.encode() if isinstance(text, str) else text])[0]
+
+
+def bad_row(error: DataError) -> DataError:
+    return DataError(f"{error}\nTo go past bad rows and count them, set data.on_error=skip.")
 
 
 def _suffices(manifest: Manifest, targets: int | None) -> bool:
@@ -87,15 +100,11 @@ def _suffices(manifest: Manifest, targets: int | None) -> bool:
 
 @dataclass
 class _Batch:
-    documents: list[Any] = field(default_factory=list)  # texts, or tokens from a pre-tokenized source
+    documents: list[Any] = field(default_factory=list)  # texts, conversations, or tokens from a pre-tokenized source
     empty_rows: int = 0
     bad_rows: list[str] = field(default_factory=list)
     cursor: Any = None
-
-
-def _one_ahead(items: Iterator[Any]) -> Iterator[Any]:
-    """Give each item once the next has been made."""
-    return (item for item, _ in pairwise(chain(items, [None])))
+    longest: tuple[int, int] = 0, 0  # that document's length, and its file
 
 
 class _Builder:
@@ -103,15 +112,21 @@ class _Builder:
         self.source, self.tokenizer, self.writer, self.targets = source, tokenizer, writer, targets
         self.manifest = writer.manifest
         self.committed = self.manifest.tokens
-        self.token_bytes = _gpt2_token_bytes(tokenizer, source) if source.pretokenized else None
+        self.chat = None
+        if self.manifest.dtype == CONVERSATIONS:
+            from data.chat import Chat
+
+            self.chat = Chat(tokenizer)
 
     def run(self) -> None:
         manifest = self.manifest
         self._announce()
-        with Meter() as meter, ThreadPoolExecutor(2) as pool:
-            # The tokenizer releases the GIL. With a second batch in its hands, reading and writing never idle it.
-            for encoding in _one_ahead(pool.submit(self._encode, batch) for batch in self._batches()):
-                self._store(*encoding.result())
+        with Meter() as meter, closing(Workers(self.tokenizer)) as workers:
+            for batch, result in self._encoded(workers):
+                try:
+                    self._store(batch, *result())
+                except UncutText as error:
+                    raise DataError(f"{self.source.files[batch.longest[1]]}: {error}") from error
                 meter.show(*self._progress())
                 if _suffices(manifest, self.targets):
                     break
@@ -122,6 +137,21 @@ class _Builder:
         say(
             f"{self.source.label}: {manifest.documents:,} documents, {manifest.tokens:,} tokens{skipped_note(manifest)}"
         )
+
+    def _encoded(self, workers: Workers) -> Iterator[tuple[_Batch, Callable[[], Encoded]]]:
+        """The batches in order. Workers get two each ahead of time, so that reading and writing never idle them."""
+        parallel = (
+            type(self.tokenizer) is SubwordTokenizer and not (self.chat or self.source.pretokenized) and CORES > 1
+        )
+        waiting: deque[tuple[_Batch, Callable[[], Encoded]]] = deque()
+        for number, batch in enumerate(self._batches()):
+            if not parallel or number < BATCHES_BEFORE_WORKERS:
+                yield batch, partial(self._encode, batch)
+                continue
+            waiting.append((batch, workers.submit(batch.documents).result))
+            if len(waiting) > 2 * CORES:
+                yield waiting.popleft()
+        yield from waiting
 
     def _commit(self, finished: bool = False) -> None:
         if self.source.changed():
@@ -137,13 +167,16 @@ class _Builder:
             rows += 1
             if record is None:
                 batch.empty_rows += 1
-            elif not isinstance(record, DataError):
+            elif isinstance(record, DataError):
+                self._skip(batch, record)
+            elif isinstance(record, Conversation) != bool(self.chat):
+                where = f"{self.source.files[self.source.file_at_hand]}, row {self.source.row_number}"
+                mixed = "texts and conversations are in one source. Make each a source of a mixture: 'data.path=[A,B]'."
+                self._skip(batch, DataError(f"{getattr(record, 'where', where)}: {mixed}"))
+            else:
                 batch.documents.append(record)
                 size += len(record)
-            elif self.source.settings.on_error == "skip":
-                batch.bad_rows.append(str(record))
-            else:
-                raise DataError(f"{record}\nTo go past bad rows and count them, set data.on_error=skip.")
+                batch.longest = max(batch.longest, (len(record), self.source.file_at_hand))
             if size >= most or rows >= BATCH_ROWS:
                 batch.cursor = self.source.cursor()
                 yield batch
@@ -152,18 +185,28 @@ class _Builder:
             batch.cursor = self.source.cursor()
             yield batch
 
-    def _encode(self, batch: _Batch) -> tuple[_Batch, list[np.ndarray]]:
-        return batch, batch.documents if self.source.pretokenized else self.tokenizer.encode_batch(batch.documents)
+    def _skip(self, batch: _Batch, error: DataError) -> None:
+        if self.source.settings.on_error == "raise":
+            raise bad_row(error)
+        batch.bad_rows.append(str(error))
 
-    def _store(self, batch: _Batch, tokens: list[np.ndarray]) -> None:
+    def _encode(self, batch: _Batch) -> Encoded:
+        if self.source.pretokenized:
+            return batch.documents, [*map(self.tokenizer.count_bytes, batch.documents)], hashes_of(batch.documents)
+        if not self.chat:
+            return encode_texts(self.tokenizer, batch.documents)
+        tokens, sizes, hashes = [], [], []
+        for conversation, ids in zip(batch.documents, self.chat.encode_answers(batch.documents), strict=True):
+            if isinstance(ids, DataError):
+                self._skip(batch, ids)
+                continue
+            tokens.append(ids)
+            sizes.append(sum(len(conversation.messages[number]["content"].encode()) for number in conversation.answers))
+            hashes.append(content_hash(conversation))
+        return tokens, sizes, hashes
+
+    def _store(self, batch: _Batch, tokens: list[np.ndarray], sizes: list[int], hashes: list[int]) -> None:
         manifest = self.manifest
-        if self.token_bytes is None:
-            contents = [text.encode() for text in batch.documents]
-            sizes = [len(content) for content in contents]
-        else:
-            contents = tokens
-            sizes = [int(self.token_bytes[document].sum()) for document in tokens]
-        hashes = [int.from_bytes(hashlib.sha256(content).digest()[:8], "little") for content in contents]
         self.writer.append(tokens, sizes, hashes)
         manifest.empty_rows += batch.empty_rows
         manifest.bad_rows += len(batch.bad_rows)
@@ -194,10 +237,3 @@ def skipped_note(manifest: Manifest) -> str:
     empty = f"; skipped {manifest.empty_rows:,} empty" if manifest.empty_rows else ""
     bad = f"; skipped {manifest.bad_rows:,} bad, the first at {manifest.first_bad_row}" if manifest.bad_rows else ""
     return empty + bad.removesuffix(".")
-
-
-def _gpt2_token_bytes(tokenizer: Tokenizer, source: Source) -> np.ndarray:
-    """Each token's length in bytes: a byte-level BPE spells a byte as one character."""
-    if not isinstance(tokenizer, SubwordTokenizer) or tokenizer.end_of_text != GPT2_END_OF_TEXT:
-        raise DataError(f"{source.label} holds GPT-2 tokens. Set data.tokenizer=openai-community/gpt2.")
-    return np.array([len(tokenizer.backend.id_to_token(token) or "") for token in range(tokenizer.vocab_size)])

@@ -1,6 +1,13 @@
 """How the data package speaks to the user."""
 
 import sys
+from collections.abc import Callable
+from types import SimpleNamespace
+from typing import Any
+
+from attrs.validators import and_, ge, in_, instance_of, not_
+
+NUMBER = and_(instance_of((int, float)), not_(instance_of(bool)))
 
 
 class DataError(ValueError):
@@ -17,12 +24,19 @@ def first_line(error: BaseException) -> str:
     return (str(error).strip() or type(error).__name__).splitlines()[0][:300]
 
 
+def check(key: str, value: object, phrase: str, *validators: Callable[..., Any]) -> None:
+    """Refuse a setting that one of attrs' validators rejects. `phrase` says what it must be."""
+    try:
+        for validator in validators:
+            validator(None, SimpleNamespace(name=key), value)
+    except (TypeError, ValueError):
+        raise DataError(f"{key}={value} must be {phrase}.") from None
+
+
 def check_choice(key: str, value: object, choices: tuple[object, ...]) -> None:
-    if value not in choices:
-        names = ", ".join("null" if choice is None else str(choice) for choice in choices)
-        raise DataError(f"data.{key}={value} is not known. Choose one of: {names}.")
+    names = ", ".join("null" if choice is None else str(choice) for choice in choices)
+    check(f"data.{key}", value, f"one of: {names}", in_(choices))
 
 
 def check_count(key: str, value: object, least: int = 1) -> None:
-    if isinstance(value, bool) or not isinstance(value, int) or value < least:
-        raise DataError(f"data.{key}={value} must be a whole number of at least {least}.")
+    check(f"data.{key}", value, f"a whole number of at least {least}", NUMBER, instance_of(int), ge(least))

@@ -1,144 +1,213 @@
-"""Finding a user's files, and opening them whatever their compression and encoding."""
+"""Finding the data among the files of a folder, a glob or an archive."""
 
-import bz2
-import codecs
+# Paths are strings here: pathlib takes several times as long over 100,000 files.
+# ruff: noqa: PTH100, PTH112, PTH118, PTH119, PTH120, PTH123, PTH207
+
 import glob
-import gzip
-import io
 import json
-import lzma
-import zlib
+import os
+import re
+from collections import deque
+from collections.abc import Callable, Iterator
+from functools import cache
+from itertools import filterfalse
 from pathlib import Path
-from typing import IO, Any, cast
 
-import zstandard
-
+from data.archives import Archive, Member, is_archive
+from data.cache import cache_folder
 from data.errors import DataError, say
+from data.readers import FORMATS, format_of, suffix_of
+from data.records import ReadSettings
+from data.streams import COMPRESSED, HEAD_BYTES, READ_ERRORS, decoded, decompressed, is_binary
 
-FORMATS = {
-    **dict.fromkeys([".jsonl", ".ndjson", ".jsonlines"], "jsonl"),
-    **dict.fromkeys([".txt", ".text", ".md", ".markdown"], "text"),
-    **dict.fromkeys([".arrow", ".feather"], "arrow"),
-    ".json": "json",
-    ".csv": "csv",
-    ".tsv": "tsv",
-    ".parquet": "parquet",
-    ".bin": "bin",
-}
-COMPRESSED = (".gz", ".zst", ".zstd", ".xz", ".bz2")
-READ_ERRORS = (OSError, EOFError, zlib.error, lzma.LZMAError, zstandard.ZstdError)
-# UTF-32 comes first: its little-endian mark starts with UTF-16's.
-BYTE_ORDER_MARKS = {
-    codecs.BOM_UTF32_LE: "utf-32",
-    codecs.BOM_UTF32_BE: "utf-32",
-    codecs.BOM_UTF16_LE: "utf-16",
-    codecs.BOM_UTF16_BE: "utf-16",
-    codecs.BOM_UTF8: "utf-8-sig",
-}
+__all__ = ["COMPRESSED", "FORMATS", "READ_ERRORS", "Listing", "decoded", "decompressed", "find_files", "format_of"]
+
+HIDDEN = (".", "__MACOSX")
+# Files that describe the data and are not part of it.
+NOTES = re.compile(r"readme.*|(licen[cs]e|copying)([-.].*)?")
+METADATA = re.compile(
+    r"(dataset_(info|infos|dict)|config|state|meta(data)?|croissant|tokenizer(_config)?|special_tokens_map)\.json"
+)
+RUN_FILES = re.compile(r"(metrics|samples|summary|config|tokenizer|eval|loss|code)\b.*|(checkpoints|wandb)/.*")
+UNKNOWN = "of an unknown type"
+LFS_POINTER = b"version https://git-lfs.github.com/spec/"
 
 
-def format_of(path: Path) -> str | None:
-    name = Path(path.name.lower())
-    return FORMATS.get(name.with_suffix("").suffix if name.suffix in COMPRESSED else name.suffix)
+def refuse_pointer(name: str, head: bytes) -> None:
+    if LFS_POINTER in head[: len(LFS_POINTER) + 3]:
+        raise DataError(f"{name} is a Git LFS pointer, not the data. Fetch the data with `git lfs pull`.")
+
+
+class Listing:
+    """The data files of a file, folder or glob in the order of their names, and what is left out, by reason."""
+
+    def __init__(self, pattern: str, settings: ReadSettings, cache_dir: Path) -> None:
+        self.pattern, self.settings, self.first_rules = pattern, settings, settings.rules == 1
+        self.left_out: dict[str, list[str]] = {}
+        self.members: dict[str, tuple[Archive, Member]] = {}  # the files that lie in archives
+        path = Path(pattern).expanduser()
+        if path.exists() and not path.is_file() and not path.is_dir():
+            raise DataError(f"{pattern} is a pipe or a device. Save its text to a file first.")
+        named = [path] if path.exists() else sorted(map(Path, glob.glob(str(path), recursive=True)))
+        if not named:
+            raise DataError(f"{pattern} does not exist. Give a file, a folder, a glob or a Hub dataset (owner/name).")
+        self.root = next(each for each in (path, *path.parents) if each.is_dir())
+        self.real = self._walk([str(each) for each in named])
+        self.files = list(self.real)
+        if not path.is_file():
+            self._leave_out_our_own(cache_dir)
+        if not self.first_rules:
+            self._open_archives({str(each) for each in named}, cache_dir)
+        self.found = set(self.files)
+        self._leave_out_what_is_not_data()
+
+    def leave_out(self, reason: str, unwanted: Callable[[str], object], unless_all: bool = False) -> None:
+        gone = [file for file in self.files if unwanted(file)]
+        if gone and not (unless_all and len(gone) == len(self.files)):
+            self.left_out.setdefault(reason, []).extend(gone)
+            self.files = list(filterfalse(set(gone).__contains__, self.files))
+
+    def _walk(self, named: list[str]) -> dict[str, str]:
+        """Each file's real path, by its name. Links are followed last, so that a folder goes by its own name."""
+        real: dict[str, str] = {}
+        root = os.path.realpath(self.root)
+        seen = {str(parent) for parent in Path(root).parents}
+        waiting = deque((name, os.path.realpath(name), os.path.isdir(name)) for name in named)
+        waiting = deque(sorted(waiting, key=lambda entry: os.path.abspath(entry[0]) != entry[1]))
+        while waiting:
+            name, target, is_folder = waiting.popleft()
+            if not is_folder:
+                real[name] = target
+            elif self.first_rules or target not in seen:
+                seen.add(target)
+                for child, is_link, is_folder in self._children(name):
+                    path = child if name == "." else os.path.join(name, child)
+                    if is_link:
+                        waiting.append((path, os.path.realpath(path), os.path.isdir(path)))
+                    else:
+                        waiting.appendleft((path, os.path.join(target, child), is_folder))
+        return dict(sorted(real.items(), key=lambda item: item[0].split("/")))
+
+    def _children(self, name: str) -> Iterator[tuple[str, bool, bool]]:
+        """(name, whether it is a link, whether it is a folder). `save_to_disk` says which of its files count."""
+        with os.scandir(name) as scan:
+            entries = {entry.name: entry for entry in scan if not entry.name.startswith(HIDDEN)}
+        wanted, split = list(entries), self.settings.split or "train"
+        if "dataset_dict.json" in entries:
+            splits = json.loads(Path(name, "dataset_dict.json").read_bytes())["splits"]
+            if split not in splits:
+                raise DataError(f"{name} has the splits {', '.join(splits)}, and no {split}. Give one split's folder.")
+            wanted = [split]
+        elif {"state.json", "dataset_info.json"} <= entries.keys():
+            wanted = [file["filename"] for file in json.loads(Path(name, "state.json").read_bytes())["_data_files"]]
+        for child in wanted:
+            entry = entries.get(child)
+            yield child, entry is None or entry.is_symlink(), bool(entry and entry.is_dir(follow_symlinks=False))
+
+    def _leave_out_our_own(self, cache_dir: Path) -> None:
+        """A run or a cache inside the data's folder would change the data with every start."""
+        root = str(self.root)
+
+        def is_run(folder: str) -> bool:
+            has = [Path(folder, name).exists() for name in ("config.yaml", ".lock", "metrics.jsonl", "summary.json")]
+            return (has[0] or has[1]) and sum(has) > 1
+
+        @cache
+        def in_run(folder: str) -> bool:
+            return folder not in (root, "", "/") and (is_run(folder) or in_run(os.path.dirname(folder)))
+
+        self.leave_out("of a run", lambda file: in_run(os.path.dirname(file)))
+        if is_run(root):
+            self.leave_out("of a run", lambda file: RUN_FILES.fullmatch(os.path.relpath(file, root)))
+        ours = re.compile(re.escape(os.path.realpath(cache_dir)) + "/(tokens|tokenizers|digests)/[0-9a-f]{32}")
+        self.leave_out("of the cache", lambda file: ours.match(self.real[file]))
+
+    def _open_archives(self, named: set[str], cache_dir: Path) -> None:
+        """An archive beside other data may have been unpacked there, so it is read only if it was named."""
+        archives = set(filter(is_archive, self.files))
+        others = (file for file in self.files if file not in archives and not _describes(file))
+        if archives and any(self.settings.format or format_of(file) for file in others):
+            self.leave_out("an archive beside other data", lambda file: file in archives and file not in named)
+        files = []
+        for file in self.files:
+            if file not in archives:
+                files.append(file)
+                continue
+            refuse_pointer(file, _head(file))
+            archive = Archive(file, cache_dir)
+            archive.close()
+            for member in archive.members:
+                if not any(part.startswith(HIDDEN) for part in member.name.split("/")):
+                    files.append(name := f"{file}/{member.name}")
+                    self.members[name], self.real[name] = (archive, member), f"{self.real[file]}/{member.name}"
+        self.files = files
+
+    def _leave_out_what_is_not_data(self) -> None:
+        forced, count = self.settings.format, len(self.files)
+        if not forced:
+            self.leave_out(
+                UNKNOWN, lambda file: not format_of(file) or (self.first_rules and suffix_of(file) == ".npy")
+            )
+        if self.first_rules:
+            if not forced and any(format_of(file) != "text" for file in self.files):
+                self.leave_out(
+                    "about the data", lambda file: Path(file).stem.lower() in ("readme", "license", "licence")
+                )
+        else:
+            self.leave_out("about the data", _describes, unless_all=True)
+            if forced == "text" and not (self.settings.encoding or "").lower().startswith(("utf-16", "utf-32")):
+                self.leave_out(
+                    "binary", lambda file: format_of(file) != "text" and self._is_binary(file), unless_all=True
+                )
+            if forced == "bin":
+                self.leave_out("an index", lambda file: file.endswith(".idx"))
+            first: dict[str, str] = {}
+            for file in sorted(self.files, key=lambda file: os.path.abspath(file) != self.real[file]):  # links last
+                first.setdefault(self.real[file], file)
+            self.leave_out("a link to another", lambda file: first[self.real[file]] != file)
+        if not self.files:
+            raise DataError(
+                f"{self.pattern} is not, and does not hold, a file of a known type: {' '.join(sorted(FORMATS))}.\n"
+                "If only the name is unusual, give the type, as in data.format=text or data.format=jsonl."
+            )
+        # The index of a Megatron file is read with it.
+        unknown = self.left_out[UNKNOWN] = [
+            file
+            for file in self.left_out.get(UNKNOWN, ())
+            if not (file.endswith(".idx") and file[:-3] + "bin" in self.found)
+        ]
+        self.mostly_unknown = 2 * sum(not _describes(file) for file in unknown) > count
+
+    def _is_binary(self, file: str) -> bool:
+        return self.members[file][1].binary if file in self.members else is_binary(_head(file))
+
+    def report(self) -> None:
+        reasons = {reason: files for reason, files in self.left_out.items() if files}
+        if reasons:
+            each = (
+                f"{len(files):,} {reason} ({Path(files[0]).name}{', ...' * (len(files) > 1)})"
+                for reason, files in reasons.items()
+            )
+            say(f"{self.pattern}: leaving out {sum(map(len, reasons.values())):,} file(s): {', '.join(each)}")
+        if self.mostly_unknown:
+            say(f"Warning: most files of {self.pattern} are left out. For code or other text, set data.format=text.")
+
+
+def _describes(file: str) -> bool:
+    name = os.path.basename(file).lower()
+    return bool(METADATA.fullmatch(name) or (NOTES.fullmatch(name) and format_of(name) in (None, "text")))
+
+
+def _head(file: str) -> bytes:
+    with open(file, "rb") as raw:
+        try:
+            return decompressed(raw).read(HEAD_BYTES)
+        except READ_ERRORS:  # the reader will name the damage
+            return b""
 
 
 def find_files(pattern: str, split: str, forced_format: str | None) -> list[Path]:
-    """The files of a file, folder or glob, in the order of their names."""
-    path = Path(pattern).expanduser()
-    if path.is_file():
-        found = [path]
-    elif path.exists() and not path.is_dir():
-        raise DataError(f"{pattern} is a pipe or a device. Save its text to a file first.")
-    else:
-        matches = [path] if path.is_dir() else map(Path, glob.glob(str(path), recursive=True))  # noqa: PTH207
-        found = list(dict.fromkeys(file for match in sorted(matches) for file in _files_under(match, split)))
-        if not found and not path.exists():
-            raise DataError(f"{pattern} does not exist. Give a file, a folder, a glob or a Hub dataset (owner/name).")
-    files = found if forced_format else _readable(found)
-    if not files:
-        raise DataError(
-            f"{pattern} is not, and does not hold, a file of a known type: {' '.join(sorted(FORMATS))}.\n"
-            "If only the name is unusual, give the type, as in data.format=text or data.format=jsonl."
-        )
-    if left_out := sorted(set(found) - set(files)):
-        say(f"{pattern}: leaving out {len(left_out)} file(s) that are not data, such as {left_out[0].name}")
-    return files
-
-
-def _files_under(path: Path, split: str) -> list[Path]:
-    if not path.is_dir():
-        return [path]
-    if (path / "dataset_dict.json").is_file():  # `save_to_disk` of several splits
-        splits = json.loads((path / "dataset_dict.json").read_bytes())["splits"]
-        if split not in splits:
-            raise DataError(f"{path} has the splits {', '.join(splits)}, and no {split}. Give one split's folder.")
-        return _files_under(path / split, split)
-    if (path / "state.json").is_file() and (path / "dataset_info.json").is_file():  # and of one
-        return [path / file["filename"] for file in json.loads((path / "state.json").read_bytes())["_data_files"]]
-    children = [child for child in sorted(path.iterdir()) if not child.name.startswith((".", "__MACOSX"))]
-    return [file for child in children for file in _files_under(child, split)]
-
-
-def _readable(files: list[Path]) -> list[Path]:
-    """The files of a known type. A README or a licence beside tables describes the data and is not part of it."""
-    known = [file for file in files if format_of(file)]
-    if all(format_of(file) == "text" for file in known):
-        return known
-    return [file for file in known if file.stem.lower() not in ("readme", "license", "licence")]
-
-
-def decompressed(file: io.BufferedReader) -> io.BufferedReader:
-    """The file's content. Its first bytes decide: browsers unpack downloads and keep the name."""
-    head = file.peek(10)
-    stream: Any = file
-    if head.startswith(b"\x1f\x8b"):
-        stream = gzip.GzipFile(fileobj=file)
-    elif head.startswith(b"\xfd7zXZ\0"):
-        stream = lzma.LZMAFile(file)  # noqa: SIM115
-    elif head.startswith(b"BZh") and head[4:10] in (b"1AY&SY", b"\x17rE8P\x90"):
-        stream = bz2.BZ2File(file)
-    elif head.startswith(b"\x28\xb5\x2f\xfd") or head[1:4] == b"\x2a\x4d\x18":
-        stream = io.BufferedReader(_ZstdReader(file))
-    return cast(io.BufferedReader, stream)
-
-
-def decoded(stream: io.BufferedReader, encoding: str | None) -> IO[str]:
-    """Text with `\\n` line ends. Undecodable bytes become surrogates, so that only their row is bad."""
-    head = stream.peek(1024)[:1024]
-    marked = [name for mark, name in BYTE_ORDER_MARKS.items() if head.startswith(mark)]
-    if marked:
-        encoding = marked[0]
-    elif encoding is None:
-        # UTF-16 without a mark shows in its ASCII characters, whose high byte is zero.
-        even, odd = head[0::2].count(0), head[1::2].count(0)
-        is_utf16 = abs(even - odd) > len(head) / 8
-        encoding = "utf-8" if not is_utf16 else "utf-16-le" if odd > even else "utf-16-be"
-    return io.TextIOWrapper(stream, encoding, errors="surrogateescape")
-
-
-class _ZstdReader(io.RawIOBase):
-    """Reads every frame, and raises on a truncated one, where `zstandard`'s own reader just stops."""
-
-    def __init__(self, file: IO[bytes]) -> None:
-        self.file = file
-        self.decompressor = zstandard.ZstdDecompressor(max_window_size=1 << 31)
-        self.frame = self.decompressor.decompressobj()
-        self.ready = memoryview(b"")
-
-    def readable(self) -> bool:
-        return True
-
-    def readinto(self, buffer: Any) -> int:
-        while not self.ready:
-            # Small reads bound the memory: 4 KB can unpack to 128 MB.
-            chunk = (self.frame.eof and self.frame.unused_data) or self.file.read(4096)
-            if not chunk:
-                if not self.frame.eof:
-                    raise EOFError("Compressed file ended before the end-of-stream marker was reached")
-                return 0
-            if self.frame.eof:
-                self.frame = self.decompressor.decompressobj()
-            self.ready = memoryview(self.frame.decompress(chunk))
-        size = min(len(buffer), len(self.ready))
-        buffer[:size], self.ready = self.ready[:size], self.ready[size:]
-        return size
+    """The data files of a file, folder or glob, of all the splits that their names may give."""
+    listing = Listing(pattern, ReadSettings(split=split, format=forced_format), cache_folder(None))
+    listing.report()
+    return [Path(file) for file in listing.files]

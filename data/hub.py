@@ -4,18 +4,26 @@ import io
 import re
 from collections.abc import Iterator
 from contextlib import contextmanager
+from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
-from data.errors import DataError, first_line
-from data.files import format_of
+from data.archives import is_archive
+from data.errors import DataError, check_choice, first_line
+from data.readers import READERS, format_of
 from data.records import ReadSettings, Record
 from data.sources import LocalSource, Source
 
 HUB_NAME = re.compile(r"(?P<name>\w[\w.-]*/\w[\w.-]*)(:(?P<subset>[^/]+))?")
 
 
-def open_source(path: object, settings: ReadSettings, validation: Source | None = None) -> Source:
+def open_source(
+    path: object,
+    settings: ReadSettings,
+    validation: Source | None = None,
+    cache_dir: Path | None = None,
+    also: str | None = None,
+) -> Source:
     """`owner/name` or `owner/name:subset` is on the Hub, unless it looks like a local file that is missing."""
     if path is None:
         return LocalSource(None, settings)
@@ -23,9 +31,9 @@ def open_source(path: object, settings: ReadSettings, validation: Source | None 
         raise DataError(f"{path!r} is not a path. Give a file, a folder, a glob or a Hub dataset (owner/name).")
     local = Path(str(path))
     match = HUB_NAME.fullmatch(str(path))
-    if match and not local.parent.exists() and not format_of(local):
+    if match and not local.parent.exists() and not format_of(local) and not is_archive(local.name):
         return HubSource(match["name"], settings.subset or match["subset"], settings)
-    return LocalSource(str(path), settings, validation)
+    return LocalSource(str(path), settings, validation, cache_dir, also)
 
 
 class HubSource(Source):
@@ -34,7 +42,14 @@ class HubSource(Source):
     streamed = True
 
     def __init__(self, repository: str, subset: str | None, settings: ReadSettings) -> None:
-        self.repository, self.subset, self.settings = repository, subset, settings
+        check_choice("format", settings.format, (None, *READERS))
+        self.repository, self.subset, self.settings = (
+            repository,
+            subset,
+            replace(settings, split=settings.split or "train"),
+        )
+        self.commit: str | None = None
+        self.files = []
         self.label = repository + (f":{subset}" if subset else "")
         self.name = repository.split("/")[1]
 
@@ -43,7 +58,7 @@ class HubSource(Source):
         return {"hub": self.repository, "subset": self.subset} | chosen | self.reading_key()
 
     def cursor(self) -> dict[str, Any]:
-        return super().cursor() | {"commit": self.commit}
+        return super().cursor() | {"commit": self.commit, "rules": self.settings.rules}
 
     def progress(self) -> tuple[float, str]:
         return self.file_number / len(self.files), f"file {self.file_number + 1:,} of {len(self.files):,}"
@@ -52,12 +67,20 @@ class HubSource(Source):
         return io.BufferedReader(_RemoteFile(name), buffer_size=1 << 16)
 
     def read(self, cursor: dict[str, Any] | None = None) -> Iterator[Record]:
+        if cursor:  # a store goes on as it began
+            self.settings = replace(self.settings, rules=cursor.get("rules", 1))
+        commit = cursor["commit"] if cursor else self.commit
+        if commit != self.commit or not self.files:
+            self._find_files(commit)
+        yield from super().read(cursor)
+
+    def _find_files(self, commit: str | None) -> None:
         from datasets import load_dataset_builder
         from huggingface_hub import HfApi
 
         try:
             revision = self.settings.revision
-            self.commit = cursor["commit"] if cursor else HfApi().dataset_info(self.repository, revision=revision).sha
+            self.commit = commit or HfApi().dataset_info(self.repository, revision=revision).sha
             splits = load_dataset_builder(self.repository, self.subset, revision=self.commit).config.data_files
         except Exception as error:  # HTTP, offline and config errors share no base class
             reason = " ".join(str(error).split())[:400] if type(error) is ValueError else first_line(error)
@@ -74,7 +97,6 @@ class HubSource(Source):
         for name in self.files:
             if self.format_of(name) in (None, "bin"):
                 raise DataError(f"{name} cannot be streamed. Download the data, and set data.path to its files.")
-        yield from super().read(cursor)
 
 
 class _RemoteFile(io.RawIOBase):

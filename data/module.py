@@ -1,23 +1,24 @@
 """The LightningDataModule: one batch per optimizer step, and validation that scores every target once."""
 
+import math
 from typing import Any
 
 import torch
+from attrs.validators import gt, lt
 from lightning.pytorch import LightningDataModule
 from torch.utils.data import DataLoader
 
 from data.batches import Batch, ScoringBatches, TrainingSteps, split_step
-from data.build import key_of, skipped_note
-from data.corpus import Corpus
-from data.errors import DataError, check_count
+from data.corpus import Corpus, valid_identity
+from data.errors import NUMBER, DataError, check, check_count
 from data.loader import step_loader
 from data.rows import SourceRows
-from data.store import Documents
+from data.summary import describe_run
 from data.tokenizer import Tokenizer
 
 
 class TextDataModule(LightningDataModule):
-    """Takes the keys of configs/data/default.yaml, and `seed`, `cache_dir` and `total_tokens`.
+    """Takes the keys of configs/data/default.yaml, and `seed`, `cache_dir`, `total_tokens` and `resumed`.
 
     `total_tokens` is the run's length, which bounds how far a Hub dataset is streamed.
     The constructor checks the settings. `prepare` does the work.
@@ -30,7 +31,7 @@ class TextDataModule(LightningDataModule):
         check_count("num_workers", num_workers, least=0)
         self.global_batch_size, self.batch_size, self.num_workers = global_batch_size, batch_size, num_workers
         self.corpus = corpus = Corpus(**settings)
-        if not (corpus.valid_fraction or corpus.shared_valid or any(part.valid_source for part in corpus.parts)):
+        if not (corpus.given or corpus.holding):
             raise DataError("A run needs validation text. Set data.valid_fraction above 0, or data.valid_path.")
         self.seq_len = corpus.seq_len
         self.sources: list[SourceRows] = []
@@ -45,10 +46,16 @@ class TextDataModule(LightningDataModule):
             if source.first_epoch_rows < max(1, rows):
                 raise DataError(
                     f"{part.source.label} has too little text for one batch: {source.documents.lengths.sum():,} "
-                    f"training tokens, where a step takes {max(1, rows)} rows of {self.seq_len}.\n"
+                    f"training tokens, where a step takes {max(1, rows)} sequences of {self.seq_len}.\n"
                     "Add text, or lower data.seq_len or data.global_batch_size."
                 )
-        self.sources = sources
+        self.sources, self.loses_text = sources, self.corpus.loses_text
+
+    def steps_for(self, epochs: float) -> int:
+        """The whole steps in that many passes over the training data. A mixture's sources count together."""
+        check("epochs", epochs, "a number above 0", NUMBER, gt(0), lt(math.inf))
+        self.prepare()
+        return max(1, int(epochs * sum(source.first_epoch_rows for source in self.sources) / self.global_batch_size))
 
     def setup(self, stage: str) -> None:
         self.prepare()
@@ -59,8 +66,8 @@ class TextDataModule(LightningDataModule):
 
     @property
     def valid_bytes(self) -> dict[str, int]:
-        """The UTF-8 bytes of each validation set, in the order that a batch's `source` counts."""
-        return {name: held.bytes for name, held in self.validation.items()}
+        """Each validation set's UTF-8 bytes, in the order of a batch's `source`. 0 if the tokenizer loses some."""
+        return {name: 0 if self.loses_text else held.bytes for name, held in self.validation.items()}
 
     def identity(self) -> dict[str, Any]:
         """Whatever decides the order of training tokens. Paths, batch sizes, workers and ranks do not."""
@@ -75,31 +82,14 @@ class TextDataModule(LightningDataModule):
             "seq_len": self.seq_len,
             "global_batch_size": self.global_batch_size,
             "seed": corpus.seed,
-        }
+        } | ({"rules": corpus.rules} if corpus.rules > 1 else {})
 
     def valid_identity(self) -> str:
-        """Equal for two runs whose validation losses are over the same tokens in the same windows."""
-        return key_of([self.seq_len, [held.digest() for held in self.validation.values()]])[:16]
+        return valid_identity(self.validation, self.seq_len)
 
     def describe(self, steps: int) -> dict[str, str]:
         """Lines for the opening summary of a run of `steps` steps."""
-        lines = {"tokenizer": f"{self.corpus.tokenizer_name}, {self.tokenizer.vocab_size:,} tokens"}
-        taken = self.mixture.rows_taken(steps * self.global_batch_size)
-        for part, source, rows in zip(self.corpus.parts, self.sources, taken, strict=True):
-            suffix = f" ({part.name})" if len(self.sources) > 1 else ""
-            documents, manifest = source.documents, source.documents.store.manifest
-            lines["data" + suffix] = f"{part.source.label}: {_counts(documents)}{skipped_note(manifest)}"
-            lines["packing" + suffix] = (
-                f"{self.corpus.packing}, {source.padding() / (source.first_epoch_rows * self.seq_len):.2%} padding, "
-                f"{source.cut_documents() / len(documents):.1%} of documents cut"
-            )
-            lines["epochs" + suffix] = f"{rows / source.first_epoch_rows:.2f}" + (
-                "" if manifest.finished else " of the part that was streamed"
-            )
-        for name, held in self.validation.items():
-            suffix = f" ({name})" if len(self.validation) > 1 else ""
-            lines["validation" + suffix] = f"{_counts(held.documents)} ({held.origin})"
-        return lines
+        return describe_run(self.corpus, steps * self.global_batch_size)
 
     def _place(self) -> tuple[int, int, bool]:
         """The rank, the number of ranks, and whether batches go to a GPU."""
@@ -120,7 +110,3 @@ class TextDataModule(LightningDataModule):
         sets = [held.documents for held in self.validation.values()]
         batches = ScoringBatches(sets, self.seq_len, rows, rank, world_size)
         return DataLoader(batches, batch_size=None, pin_memory=on_gpu, generator=torch.Generator())
-
-
-def _counts(documents: Documents) -> str:
-    return f"{len(documents):,} documents, {documents.lengths.sum() - len(documents):,} tokens"

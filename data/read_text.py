@@ -2,19 +2,22 @@
 
 import csv
 import json
+import math
 import re
 from collections.abc import Iterable, Iterator
 from itertools import groupby, islice
 from typing import IO, Any
 
 from data import records
+from data.conversations import conversation_fields
 from data.errors import DataError, first_line
-from data.files import READ_ERRORS
-from data.records import ReadSettings, Record, as_record, find_field, matching_fields, not_text, too_long
+from data.records import ReadSettings, Record, as_record, matching_fields, needed_fields, not_text, row_record, too_long
+from data.streams import READ_ERRORS
 
 CHUNK_CHARACTERS = 1 << 20
 # Numbers are never used, and Python refuses to parse very long ones. Raw tabs inside strings are let through.
 JSON = json.JSONDecoder(strict=False, parse_int=float)
+END_OF_TEXT = "<|endoftext|>"
 NOT_SPACE = re.compile(r"\S")
 NOT_TEXT = re.compile("[\0\ud800-\udfff]")
 
@@ -40,27 +43,20 @@ class TextFile:
                 "Copy or download it again."
             ) from error
 
-    def chunks(self) -> Iterator[str]:
-        while chunk := self.read(CHUNK_CHARACTERS):
-            self.line += chunk.count("\n")
-            yield chunk
+    def holds(self, needle: str, within: float = math.inf) -> bool:
+        """Whether `needle` is in the next `within` characters."""
+        text = ""
+        while needle not in text and within > 0 and (chunk := self.read(CHUNK_CHARACTERS)):
+            text, within = text[-len(needle) :] + chunk, within - len(chunk)
+        return needle in text
 
-    def lines(self, head: str = "") -> Iterator[str]:
+    def lines(self, head: str = "", drop: str = "\ufeff") -> Iterator[str]:
         """The lines, from `head` on if it was read already. One over the limit is cut just past it, to be refused."""
         while line := head if head.endswith("\n") else head + self.read(records.MAX_DOCUMENT_BYTES + 2, one_line=True):
             self.line, head = self.line + 1, ""
-            yield line.removeprefix("\ufeff")  # files joined with `cat` keep their byte order marks
+            yield line.removeprefix(drop)  # files joined with `cat` keep their byte order marks
             while line and not line.endswith("\n"):
                 line = self.read(CHUNK_CHARACTERS, one_line=True)
-
-
-def _json_record(row: Any, field: str, where: str) -> Record:
-    if isinstance(row, dict):
-        try:
-            return as_record(row[field if field in row else find_field(row, field, where)], where)
-        except DataError as error:
-            return error
-    return as_record(row, where)
 
 
 def read_json(file: TextFile, settings: ReadSettings) -> Iterator[Record]:
@@ -79,7 +75,7 @@ def read_json(file: TextFile, settings: ReadSettings) -> Iterator[Record]:
             except (ValueError, RecursionError) as error:
                 yield DataError(f"{file.where}: broken JSON ({getattr(error, 'msg', 'nested too deeply')}).")
             else:
-                yield _json_record(row, settings.text_field, file.where)
+                yield row_record(row, settings.text_field, file.where)
 
 
 class _JsonValues:
@@ -137,30 +133,73 @@ class _JsonValues:
                 if not (cut_by_buffer and self._refill()):
                     raise DataError(f"{self.file.name}, line {line}: broken JSON ({error.msg}).") from None
             else:
-                record = _json_record(row, field, self.file.where)
+                record = row_record(row, field, self.file.where)
                 self._advance(end)
                 return record
 
 
-def read_table(file: TextFile, settings: ReadSettings, usual_delimiter: str) -> Iterator[Record]:
-    """CSV or TSV with a header. Cells stay strings, and the header shows which delimiter is in use."""
+def _read_header(
+    file: TextFile, settings: ReadSettings, usual_delimiter: str
+) -> tuple[list[str], str, Iterator[str]] | None:
+    """The columns' names, the delimiter that they show, and the lines below."""
     csv.field_size_limit(records.MAX_DOCUMENT_BYTES)
     lines = file.lines()
     header = next((line for line in lines if line.strip(" \t\n,;")), None)
     if header is None:
-        return
+        return None
     delimiters = usual_delimiter + ",;\t|"
     if declared := re.fullmatch(r"sep=(.)\n", header):  # Excel's hint
         delimiters, header = declared[1], next(lines, "")
     names, delimiter = _split_header(header, delimiters, settings.text_field)
-    where = file.where
-    if not matching_fields(names, settings.text_field):
+    try:
+        needed_fields(names, settings.text_field, file.where)
+    except DataError:
         for line in islice(lines, 20):
-            if matching_fields(_split_header(line, delimiters, settings.text_field)[0], settings.text_field):
-                raise DataError(f"{file.where} looks like the header, but a title is above it. Delete the lines above.")
-    column = names.index(find_field(names, settings.text_field, where))
+            if _is_header(_split_header(line, delimiters, settings.text_field)[0], settings.text_field):
+                raise DataError(
+                    f"{file.where} looks like the header, but a title is above it. Delete the lines above."
+                ) from None
+        raise
+    return names, delimiter, _within_limit(lines, file)
+
+
+def quotes_are_text(file: TextFile, settings: ReadSettings) -> bool:
+    """Whether a TSV was written without quoting, so that a quote which starts a cell is part of the text.
+
+    For that speak broken quoting, and a quoted cell that swallows lines which are whole rows. Against it speak lines
+    that are no whole row, and quotes that are properly doubled.
+    """
+    names, delimiter, lines = _read_header(file, settings, "\t") or ([], "", iter(()))
+    if delimiter != "\t":
+        return False
+    taken: list[str] = []
+    rows = csv.reader((taken.append(line) or line for line in lines), delimiter="\t", strict=True)  # type: ignore[func-returns-value]
+    votes = 0
+    while True:
+        taken.clear()
+        try:
+            row = next(rows, None)
+        except csv.Error:
+            row = []
+            votes += 2 * len(taken)
+        if row is None and not taken:
+            return votes > 0
+        if any('"' in line for line in taken):
+            whole = [line.count("\t") == len(names) - 1 for line in taken if line.strip()]
+            swallows = len(whole) > 1 and len(names) > 1
+            doubled = bool(row) and '\t"' in "\t" + taken[0] and '""' in taken[0].replace('\t""\t', "")
+            votes += swallows * sum(whole[1:]) - 2 * whole.count(False) - doubled
+
+
+def read_table(file: TextFile, settings: ReadSettings, usual_delimiter: str, quoted: bool = True) -> Iterator[Record]:
+    """CSV or TSV with a header. Cells stay strings, and the header shows which delimiter is in use."""
+    if (header := _read_header(file, settings, usual_delimiter)) is None:
+        return
+    names, delimiter, lines = header
+    columns = {name: names.index(name) for name in needed_fields(names, settings.text_field, file.where)}
     spaced = len(names) > 1 and all(name.startswith(" ") for name in names[1:])  # "id, text": typed by hand
-    rows = csv.reader(_within_limit(lines, file), delimiter=delimiter, skipinitialspace=spaced, strict=True)
+    quoting: Any = csv.QUOTE_MINIMAL if quoted else csv.QUOTE_NONE
+    rows = csv.reader(lines, delimiter=delimiter, skipinitialspace=spaced, strict=True, quoting=quoting)
     while True:
         first = file.line + 1
         where = f"{file.name}, line {first}"
@@ -179,12 +218,12 @@ def read_table(file: TextFile, settings: ReadSettings, usual_delimiter: str) -> 
         if not "".join(row).strip():
             if len(row) > 1 or row == [""]:  # empty cells are counted; a blank line is no row at all
                 yield None
-        elif len(row) <= column or any(row[len(names) :]):
+        elif len(row) <= max(columns.values()) or any(row[len(names) :]):
             yield DataError(
                 f"{where}: {len(row)} cells under a header of {len(names)}. Quote cells with {delimiter!r}."
             )
         elif row != names or len(names) == 1:  # files joined with `cat` repeat their header
-            yield as_record(row[column], where)
+            yield row_record({name: row[at] for name, at in columns.items()}, settings.text_field, where)
 
 
 def _within_limit(lines: Iterator[str], file: TextFile) -> Iterator[str]:
@@ -194,20 +233,35 @@ def _within_limit(lines: Iterator[str], file: TextFile) -> Iterator[str]:
         yield line
 
 
+def _is_header(names: list[str], field: str) -> bool:
+    return bool(matching_fields(names, field) or (field == "text" and conversation_fields(names)))
+
+
 def _split_header(line: str, delimiters: str, field: str) -> tuple[list[str], str]:
     splits = [(next(csv.reader([line[:CHUNK_CHARACTERS]], delimiter=each), []), each) for each in delimiters]
-    return max(splits, key=lambda split: (bool(matching_fields(split[0], field)), len(split[0])))
+    return max(splits, key=lambda split: (_is_header(split[0], field), len(split[0])))
 
 
 def read_plain(file: TextFile, settings: ReadSettings) -> Iterator[Record]:
-    """A document per file, paragraph or line, without the blank lines around it and its last line end."""
-    if settings.text_unit == "file":
-        yield _plain_record(file.chunks(), file.name, 1)
-        return
-    for blank, lines in groupby(file.lines(), str.isspace):
-        if not blank:
-            for parts in [lines] if settings.text_unit == "paragraph" else ([line] for line in lines):
-                yield _plain_record(parts, file.name, file.line)
+    """A document per file, paragraph or line, without the blank lines around it and its last line end.
+
+    A line that holds only `<|endoftext|>` ends a document too.
+    """
+    whole, found = settings.text_unit == "file", False
+
+    def separates(line: str) -> bool:
+        if END_OF_TEXT in line and settings.rules > 1:
+            return line.lstrip("\ufeff").strip() == END_OF_TEXT
+        return not whole and line.isspace()
+
+    for between, lines in groupby(file.lines(drop="") if whole else file.lines(), separates):
+        if not between:
+            for parts in ([line] for line in lines) if settings.text_unit == "line" else [lines]:
+                if (record := _plain_record(parts, file.name, file.line)) is not None:
+                    found = True
+                    yield record
+    if whole and not found:
+        yield None
 
 
 def _plain_record(parts: Iterable[str], name: str, line: int) -> Record:

@@ -1,16 +1,21 @@
 """The endless order of training rows. Row N is a pure function of the stores, the settings and the seed."""
 
+import heapq
+import math
 from bisect import bisect_right
 from collections.abc import Sequence
+from fractions import Fraction
 from itertools import accumulate
 from typing import Any
 
 import numpy as np
 
 from data.packing import PACKERS, Layout, Piece
+from data.records import RULES
 from data.store import Documents
 
 MIXTURE_PERIOD = 1 << 16
+FEWEST_TURNS = 100  # of a source in a period, so that rounding moves its share by half a percent at most
 
 Row = tuple[Documents, list[Piece]]
 
@@ -65,22 +70,44 @@ class SourceRows:
 
 
 class Mixture:
-    """Which source row N comes from, and which of its rows it is. Sources are spread evenly, in a fixed pattern."""
+    """Which source row N comes from, and which of its rows it is. Sources are spread evenly, in a fixed pattern.
 
-    def __init__(self, weights: Sequence[float]) -> None:
+    In each period a source gives `counts` rows. Its turn t comes at the time (t + 1/2) / count.
+    """
+
+    def __init__(self, weights: Sequence[float], rules: int = RULES) -> None:
         shares = np.array(weights, float) / sum(weights)
-        self.counts = np.maximum(1, np.round(shares * MIXTURE_PERIOD)).astype(int)
-        turns = [np.arange(count) for count in self.counts]
-        order = np.argsort(np.concatenate([(turn + 0.5) / len(turn) for turn in turns]), kind="stable")
-        self.sources = np.repeat(np.arange(len(weights)), self.counts)[order]
-        self.turns = np.concatenate(turns)[order]
+        period = MIXTURE_PERIOD if rules == 1 else min(max(MIXTURE_PERIOD, FEWEST_TURNS / shares.min()), 2.0**60)
+        self.counts = np.maximum(1, np.round(shares * period)).astype(int)
+        self._seek(0)
+
+    def _seek(self, row: int) -> None:
+        """Jump to a time a few rows earlier, and walk from there."""
+        counts = self.counts.tolist()
+        time = Fraction(max(0, row - len(counts)), sum(counts))
+        self._taken = [math.floor(time * count + Fraction(1, 2)) for count in counts]
+        self._next = sorted(map(self._turn, range(len(counts))))
+        self._row = sum(self._taken)
+        while self._row < row:
+            self[self._row]
+
+    def _turn(self, source: int) -> tuple[Fraction, int]:
+        return Fraction(2 * self._taken[source] + 1, 2 * int(self.counts[source])), source
 
     def __getitem__(self, row: int) -> tuple[int, int]:
-        period, at = divmod(row, len(self.sources))
-        source = int(self.sources[at])
-        return source, period * int(self.counts[source]) + int(self.turns[at])
+        if len(self.counts) == 1:
+            return 0, row
+        if row != self._row:
+            self._seek(row)
+        source = self._next[0][1]
+        self._taken[source] += 1
+        self._row += 1
+        heapq.heapreplace(self._next, self._turn(source))
+        return source, self._taken[source] - 1
 
     def rows_taken(self, rows: int) -> list[int]:
         """How many of the first `rows` rows each source gives."""
-        periods, rest = divmod(rows, len(self.sources))
-        return (periods * self.counts + np.bincount(self.sources[:rest], minlength=len(self.counts))).tolist()
+        if len(self.counts) == 1:
+            return [rows]
+        self._seek(rows)
+        return list(self._taken)

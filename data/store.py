@@ -1,25 +1,31 @@
-"""The token store: a folder of three files, all little-endian.
+"""The token store: a folder of these files, all little-endian.
 
-    tokens.bin      every document's tokens, each followed by end-of-text; uint16, or uint32 for larger vocabularies
+    tokens.bin      every document's tokens, each followed by end-of-text; uint16, or uint32 for larger vocabularies.
+                    Conversations are int32, and a token that is not learned is written as ~id, below 0.
     index.bin       a record per document: its tokens (without end-of-text), its UTF-8 bytes and a hash of its text
+    *.crc           a uint32 checksum for each block of those two; the first stores of this format have none
     manifest.json   how much of the two is valid, and whether the source was read to its end
 
-The two data files only grow. The manifest is replaced after they reach the disk, so it never claims too much.
+The data files only grow. The manifest is replaced after they reach the disk, so it never claims too much.
 """
 
 import hashlib
 import json
 import os
-import uuid
-from dataclasses import asdict, dataclass
+from dataclasses import asdict, dataclass, replace
 from pathlib import Path
 from typing import Any
 
 import numpy as np
 
+from data.cache import write_atomically
+from data.checksums import Checksums, damaged, drop_checksums, extend_checksums
 from data.errors import DataError
 
 FORMAT_VERSION = 1
+IGNORE_INDEX = -100
+CONVERSATIONS = "<i4"
+CHECK_AT_ONCE_BYTES = 1 << 27  # a tenth of a second
 INDEX = np.dtype([("tokens", "<u4"), ("bytes", "<u4"), ("hash", "<u8")])
 
 
@@ -45,19 +51,8 @@ class Manifest:
         }
 
 
-def write_atomically(path: Path, text: str) -> None:
-    path.parent.mkdir(parents=True, exist_ok=True)
-    temporary = path.with_name(f".{uuid.uuid4().hex}.tmp")
-    with temporary.open("w", encoding="utf-8") as file:
-        file.write(text)
-        file.flush()
-        os.fsync(file.fileno())
-    temporary.replace(path)
-
-
 def read_manifest(folder: Path) -> Manifest | None:
     """The manifest, checked against the files, or None if the folder has none yet."""
-    damaged = DataError(f"The token store {folder} is damaged. Delete that folder, and it is prepared again.")
     try:
         fields = json.loads((folder / "manifest.json").read_bytes())
         newer = fields["format_version"] > FORMAT_VERSION
@@ -65,12 +60,12 @@ def read_manifest(folder: Path) -> Manifest | None:
     except FileNotFoundError:
         return None
     except (ValueError, TypeError, KeyError) as error:
-        raise damaged from error
+        raise damaged(folder) from error
     if manifest is None:
         raise DataError(f"The token store {folder} is from a newer Capstan. Upgrade, or choose another cache_dir.")
     for name, size in manifest.file_sizes().items():
         if not (folder / name).is_file() or (folder / name).stat().st_size < size:
-            raise damaged
+            raise damaged(folder)
     return manifest
 
 
@@ -88,13 +83,30 @@ class TokenStore:
         # As plain arrays: slicing a np.memmap costs several times as much.
         self.tokens = np.asarray(np.memmap(folder / "tokens.bin", manifest.dtype, "r", shape=length))
         self.index = np.asarray(np.memmap(folder / "index.bin", INDEX, "r", shape=manifest.documents))
+        self.conversations = manifest.dtype == CONVERSATIONS
+        self.checksums = Checksums(folder / "tokens.bin", self.tokens, manifest.finished)
+        Checksums(folder / "index.bin", self.index, manifest.finished).check()
+        if self.index["tokens"].sum(dtype=np.int64) != manifest.tokens:
+            raise damaged(folder)
+        if self.tokens.nbytes <= CHECK_AT_ONCE_BYTES:
+            self.verify()
 
     def __reduce__(self) -> tuple[type, tuple[Path, Manifest]]:
         return TokenStore, (self.folder, self.manifest)
 
+    def verify(self) -> None:
+        """Check all tokens now. Otherwise a block is checked when it is first read."""
+        self.checksums.check()
+        expected = None if self.checksums.complete else self.manifest.sha256  # a store from before checksums
+        if expected and hashlib.sha256(self.tokens.data).hexdigest() != expected:
+            raise damaged(self.folder)
+
     def documents(self) -> "Documents":
         lengths = self.index["tokens"].astype(np.int64) + 1
-        return Documents(self, np.cumsum(lengths) - lengths, lengths)
+        starts, numbers = np.cumsum(lengths) - lengths, np.arange(len(lengths), dtype=np.uint32)
+        if self.conversations:  # the first token is no target, and the template has its own end
+            return Conversations(self, starts + 1, lengths - 2, numbers)
+        return Documents(self, starts, lengths, numbers)
 
 
 @dataclass(frozen=True)
@@ -104,22 +116,52 @@ class Documents:
     store: TokenStore
     starts: np.ndarray
     lengths: np.ndarray
+    numbers: np.ndarray | None = None  # their places in the store's index
 
     def __len__(self) -> int:
         return len(self.lengths)
 
     def __getitem__(self, chosen: np.ndarray | slice) -> "Documents":
-        return Documents(self.store, self.starts[chosen], self.lengths[chosen])
+        numbers = None if self.numbers is None else self.numbers[chosen]
+        return replace(self, starts=self.starts[chosen], lengths=self.lengths[chosen], numbers=numbers)
+
+    def column(self, name: str) -> np.ndarray:
+        """Each document's `bytes` or `hash`."""
+        return self.store.index[name][slice(len(self)) if self.numbers is None else self.numbers]
+
+    def read(self, start: int, stop: int) -> np.ndarray:
+        """A stretch of the store's tokens, checked for damage."""
+        if self.numbers is not None:
+            self.store.checksums.check(start, stop)
+        return self.store.tokens[start:stop]
+
+    def count_targets(self, document: int, begin: int, length: int) -> int:
+        """How many targets of a stretch are learned."""
+        return length
 
     def fill(self, document: int, begin: int, inputs: np.ndarray, targets: np.ndarray) -> None:
         """Write a stretch, from `begin` on, of a document's inputs [EOT, t1..tn] and targets [t1..tn, EOT]."""
-        tokens, end_of_text = self.store.tokens, self.store.manifest.end_of_text
-        at = int(self.starts[document]) + begin
-        targets[:] = tokens[at : at + len(targets)]
-        inputs[0] = tokens[at - 1] if begin else end_of_text
+        at, end_of_text = int(self.starts[document]) + begin, self.store.manifest.end_of_text
+        tokens = self.read(at - bool(begin), at + len(targets))
+        targets[:] = tokens[-len(targets) :]
+        inputs[0] = tokens[0] if begin else end_of_text
         inputs[1:] = targets[:-1]
         if begin + len(targets) == self.lengths[document]:
             targets[-1] = end_of_text
+
+
+class Conversations(Documents):
+    """Tokens c1..cn give inputs [c1..cn-1] and targets [c2..cn], of which only the answers' count."""
+
+    def count_targets(self, document: int, begin: int, length: int) -> int:
+        at = int(self.starts[document]) + begin
+        return int(np.count_nonzero(self.read(at, at + length) >= 0))
+
+    def fill(self, document: int, begin: int, inputs: np.ndarray, targets: np.ndarray) -> None:
+        at = int(self.starts[document]) + begin
+        tokens = self.read(at - 1, at + len(targets))
+        inputs[:] = np.maximum(tokens[:-1], ~tokens[:-1])
+        targets[:] = np.where(tokens[1:] < 0, IGNORE_INDEX, tokens[1:])
 
 
 class StoreWriter:
@@ -130,6 +172,7 @@ class StoreWriter:
         for name, size in manifest.file_sizes().items():
             with (folder / name).open("ab") as file:
                 file.truncate(size)
+            drop_checksums(folder / name, 0 if manifest.finished else size)
 
     def append(self, documents: list[np.ndarray], sizes: list[int], hashes: list[int]) -> None:
         if not documents:
@@ -148,9 +191,10 @@ class StoreWriter:
 
     def commit(self, finished: bool = False) -> None:
         """Make what was appended part of the store."""
-        for name in self.manifest.file_sizes():
+        for name, size in self.manifest.file_sizes().items():
             with (self.folder / name).open("ab") as file:
                 os.fsync(file.fileno())
+            extend_checksums(self.folder / name, size, finished or self.manifest.finished)
         if finished:
             with (self.folder / "tokens.bin").open("rb") as tokens:
                 self.manifest.sha256 = hashlib.file_digest(tokens, "sha256").hexdigest()

@@ -4,25 +4,30 @@ import hashlib
 import json
 import re
 from abc import ABC, abstractmethod
-from collections.abc import Iterable, Iterator, Sequence
-from contextlib import suppress
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from functools import cached_property
-from itertools import islice
-from pathlib import Path
+from itertools import groupby, islice
 from typing import Any
 
 import numpy as np
 import tokenizers
 
 from data.errors import DataError, first_line
-
-END_OF_TEXT_NAMES = ("<|endoftext|>", "<|end_of_text|>", "</s>", "<eos>", "[EOS]", "<|eos|>")
+from data.tokenizer_files import END_OF_TEXT_NAMES as END_OF_TEXT_NAMES
+from data.tokenizer_files import ask_for_end_of_text, download, find_end_of_text, local_tokenizer, read_config
+from data.word_cache import WordCache, splits_at_words
 
 # The library needs over 100 bytes of memory a character, so long texts reach it in pieces.
 PIECE_CHARACTERS = 1 << 17
 PIECES_PER_CALL_CHARACTERS = 1 << 22
+LONGEST_PIECE_CHARACTERS = 1 << 21
 CONTEXT_CHARACTERS = 256
 WORD_END = re.compile(r"(?<=\w)\W")
+BROKEN = "\ufffd"
+
+
+class UncutText(DataError):
+    """The longest text of a batch is to blame."""
 
 
 class Tokenizer(ABC):
@@ -30,6 +35,9 @@ class Tokenizer(ABC):
 
     vocab_size: int
     end_of_text: int
+    backend: tokenizers.Tokenizer
+    chat_template: str | None = None
+    special_tokens: Mapping[str, Any] = {}  # by role, as in a tokenizer_config.json
 
     @abstractmethod
     def encode_batch(self, texts: Sequence[str]) -> list[np.ndarray]: ...
@@ -44,15 +52,52 @@ class Tokenizer(ABC):
     def encode(self, text: str) -> list[int]:
         return self.encode_batch([text])[0].tolist()
 
+    def count_bytes(self, ids: np.ndarray, continued: bool = False) -> int:
+        """The UTF-8 bytes of a text, or with `continued` of its end, where a first space is not dropped."""
+        before = [self.end_of_text] * continued
+        return len(self.decode(before + ids.tolist()).encode()) - len(self.decode(before).encode())
+
+    def stream(self, prompt: Sequence[int] = ()) -> "TextStream":
+        return TextStream(self, prompt)
+
+    def chat_state(self) -> dict[str, Any]:
+        extras = {"chat_template": self.chat_template, "special_tokens": dict(self.special_tokens)}
+        return {key: value for key, value in extras.items() if value}
+
     @cached_property
     def fingerprint(self) -> str:
-        return hashlib.sha256(json.dumps(self.state(), sort_keys=True).encode()).hexdigest()
+        """Equal for tokenizers that give a text the same ids."""
+        state = {key: value for key, value in self.state().items() if key not in self.chat_state()}
+        return hashlib.sha256(json.dumps(state, sort_keys=True).encode()).hexdigest()
 
     @staticmethod
     def from_state(state: dict[str, Any]) -> "Tokenizer":
-        if state["kind"] == "bytes":
-            return ByteTokenizer()
-        return SubwordTokenizer(tokenizers.Tokenizer.from_str(state["json"]), state["end_of_text"])
+        tokenizer: Tokenizer = ByteTokenizer()
+        if state["kind"] != "bytes":
+            tokenizer = SubwordTokenizer(tokenizers.Tokenizer.from_str(state["json"]), state["end_of_text"])
+        tokenizer.chat_template, tokenizer.special_tokens = state.get("chat_template"), state.get("special_tokens", {})
+        return tokenizer
+
+
+class TextStream:
+    """Decodes what follows a prompt, a token at a time. A character waits until all its bytes are there."""
+
+    def __init__(self, tokenizer: Tokenizer, prompt: Sequence[int]) -> None:
+        self.tokenizer = tokenizer
+        self._restart([int(token) for token in prompt[-8:]])
+
+    def _restart(self, context: list[int]) -> None:
+        self.ids, self.first_new = context, len(context)
+        self.shown = len(self.tokenizer.decode(context))
+
+    def add(self, token: int) -> str:
+        self.ids.append(int(token))
+        text = self.tokenizer.decode(self.ids)
+        new = text[self.shown :].rstrip(BROKEN)
+        self.shown += len(new)
+        if new and not text.endswith(BROKEN):  # what a token spells can depend on the one before it
+            self._restart(self.ids[self.first_new :])
+        return new
 
 
 class ByteTokenizer(Tokenizer):
@@ -68,7 +113,22 @@ class ByteTokenizer(Tokenizer):
         return b"".join(b"<|endoftext|>" if i == self.end_of_text else bytes([i]) for i in ids).decode(errors="replace")
 
     def state(self) -> dict[str, Any]:
-        return {"kind": "bytes"}
+        return {"kind": "bytes"} | self.chat_state()
+
+    def count_bytes(self, ids: np.ndarray, continued: bool = False) -> int:
+        return len(ids)
+
+    @cached_property
+    def backend(self) -> tokenizers.Tokenizer:  # type: ignore[override]
+        """The same as a BPE without merges. It spells a printable byte as itself, and the others from U+0100 on."""
+        alphabet = sorted(tokenizers.pre_tokenizers.ByteLevel.alphabet())
+        stand_ins = iter(letter for letter in alphabet if ord(letter) > 255)
+        vocabulary = {chr(byte) if chr(byte) in alphabet else next(stand_ins): byte for byte in range(256)}
+        backend = tokenizers.Tokenizer(tokenizers.models.BPE(vocabulary, []))
+        backend.pre_tokenizer = tokenizers.pre_tokenizers.ByteLevel(add_prefix_space=False, use_regex=False)
+        backend.decoder = tokenizers.decoders.ByteLevel()
+        backend.add_special_tokens(["<|endoftext|>"])
+        return backend
 
 
 class SubwordTokenizer(Tokenizer):
@@ -94,8 +154,19 @@ class SubwordTokenizer(Tokenizer):
             backend.pre_tokenizer = tokenizers.pre_tokenizers.Sequence([step for step in steps if step is not None])
         self.end_of_text = end_of_text
         self.vocab_size = max(backend.get_vocab().values()) + 1
+        self._words = WordCache(self._encode_whole) if splits_at_words(backend) else None
 
     def encode_batch(self, texts: Sequence[str]) -> list[np.ndarray]:
+        if self._words and sum(map(len, texts)) <= 2 * PIECES_PER_CALL_CHARACTERS:  # its lists of words are large too
+            return self._words(texts)
+        return self._encode_in_pieces(texts)
+
+    def _encode_whole(self, texts: Sequence[str]) -> list[np.ndarray]:
+        if max(map(len, texts), default=0) > PIECE_CHARACTERS:
+            return self._encode_in_pieces(texts)
+        return [np.array(ids, np.uint32) for ids in self._encode(list(texts))]
+
+    def _encode_in_pieces(self, texts: Sequence[str]) -> list[np.ndarray]:
         parts: list[list[np.ndarray]] = [[] for _ in texts]
         pieces = [(number, *piece) for number, text in enumerate(texts) for piece in self._pieces(text)]
         calls = np.cumsum([end - start for _, start, end, _ in pieces]) // PIECES_PER_CALL_CHARACTERS
@@ -117,97 +188,81 @@ class SubwordTokenizer(Tokenizer):
     def _pieces(self, text: str) -> Iterator[tuple[int, int, int]]:
         """Yield (start, end, leading tokens to drop) such that the pieces' tokens join into the text's.
 
-        A cut is at the end of a word, and only where the text after it leaves the tokens before it unchanged.
+        A cut is only where the text after it leaves the tokens before it unchanged: at the end of a word if possible.
         Each piece starts a little before its cut, since some tokenizers treat the start of a text specially.
         """
-        start = context = 0
-        position = PIECE_CHARACTERS
-        while match := WORD_END.search(text, position):
-            cut = match.start()
-            left = max(0, cut - CONTEXT_CHARACTERS)
-            before, across = self._encode([text[left:cut], text[left : cut + CONTEXT_CHARACTERS]])
-            position = cut + CONTEXT_CHARACTERS
-            if across[: len(before)] == before:
-                yield start, cut, context
-                start, context, position = left, len(before), cut + PIECE_CHARACTERS
+        start = context = cut = 0
+        while len(text) > cut + PIECE_CHARACTERS:
+            for at in self._places(text, cut):
+                left = max(0, at - CONTEXT_CHARACTERS)
+                before, across = self._encode([text[left:at], text[left : at + CONTEXT_CHARACTERS]])
+                if across[: len(before)] == before:
+                    yield start, at, context
+                    start, context, cut = left, len(before), at
+                    break
+            else:
+                if len(text) > cut + LONGEST_PIECE_CHARACTERS + 2 * CONTEXT_CHARACTERS:
+                    raise UncutText(
+                        f"The tokenizer finds no place to cut {LONGEST_PIECE_CHARACTERS:,} characters of one text, and "
+                        "would need too much memory for more at once. Split the text into shorter ones."
+                    )
+                break
         yield start, len(text), context
 
+    def _places(self, text: str, last_cut: int) -> Iterator[int]:
+        position, limit = last_cut + PIECE_CHARACTERS, last_cut + LONGEST_PIECE_CHARACTERS
+        while match := WORD_END.search(text, position, limit):
+            yield match.start()
+            position = match.start() + CONTEXT_CHARACTERS
+        yield from range(limit, min(limit + CONTEXT_CHARACTERS, len(text) - CONTEXT_CHARACTERS))
+
     def decode(self, ids: Iterable[int]) -> str:
-        return self.backend.decode([int(i) for i in ids], skip_special_tokens=False)
+        """With byte fallback the library gives up a whole run of bytes if one is out of place, so runs are mended."""
+        mended: list[int] = []
+        for is_bytes, run in groupby(map(int, ids), self._byte_of.__contains__):
+            if is_bytes:
+                text = bytes(map(self._byte_of.__getitem__, run)).decode(errors="replace")
+                run = map(list(self._byte_of).__getitem__, text.encode())
+            mended += run
+        return self.backend.decode(mended, skip_special_tokens=False)
+
+    @cached_property
+    def _byte_of(self) -> dict[int, int]:
+        ids = [self.backend.token_to_id(f"<0x{byte:02X}>") for byte in range(256)]
+        return {} if None in ids else {token: byte for byte, token in enumerate(ids)}
+
+    def count_bytes(self, ids: np.ndarray, continued: bool = False) -> int:
+        sizes = self._token_bytes
+        return super().count_bytes(ids, continued) if sizes is None else int(sizes[ids].sum())
+
+    @cached_property
+    def _token_bytes(self) -> np.ndarray | None:
+        """A byte-level tokenizer spells a byte as one character."""
+        if not isinstance(self.backend.decoder, tokenizers.decoders.ByteLevel):
+            return None
+        return np.array([len(self.backend.id_to_token(token) or "") for token in range(self.vocab_size)])
 
     def state(self) -> dict[str, Any]:
-        return {"kind": "json", "json": self.backend.to_str(), "end_of_text": self.end_of_text}
+        return {"kind": "json", "json": self.backend.to_str(), "end_of_text": self.end_of_text} | self.chat_state()
 
 
 def load_tokenizer(name: str, end_of_text: str | None = None) -> Tokenizer:
     """`name` is `bytes`, a `tokenizer.json`, a folder that holds one, or a model on the Hugging Face Hub."""
     if name == "bytes":
         return ByteTokenizer()
-    file = local_tokenizer(name) or _download(name)
+    file = local_tokenizer(name) or download(name)
     try:
         backend = tokenizers.Tokenizer.from_str(file.read_text("utf-8-sig"))
     except Exception as error:  # the library raises nothing narrower
         raise DataError(f"data.tokenizer: {file} is not a tokenizer.json ({first_line(error)}).") from error
-    token = end_of_text if end_of_text is not None else _find_end_of_text(backend, file)
+    special, template = read_config(file)
+    token = end_of_text if end_of_text is not None else special.get("eos_token") or find_end_of_text(backend, file)
     token_id = backend.token_to_id(str(token))
     if token_id is None:
-        raise DataError(f"The tokenizer {name} has no token {token!r}.\n{_ask_for_end_of_text(backend)}")
-    return SubwordTokenizer(backend, token_id)
-
-
-def local_tokenizer(name: str) -> Path | None:
-    """The tokenizer's file, or None if `name` is a Hub name. Refuses what is neither."""
-    path = Path(name).expanduser()
-    file = path / "tokenizer.json" if path.is_dir() else path
-    if file.is_file():
-        return file
-    if path.is_dir() or path.suffix.lower() == ".json" or not re.fullmatch(r"\w[\w.-]*(/[\w.-]+)?", name):
-        raise DataError(f"data.tokenizer: {file} does not exist. Give bytes, bpe, a tokenizer.json or a Hub name.")
-    return None
-
-
-def _download(name: str) -> Path:
-    """Fetch a Hub tokenizer once. Later calls use the cached copy without asking the network."""
-    from huggingface_hub import hf_hub_download, try_to_load_from_cache
-    from huggingface_hub.errors import RemoteEntryNotFoundError
-
-    def fetch(file: str) -> str:
-        cached = try_to_load_from_cache(name, file)
-        return cached if isinstance(cached, str) else hf_hub_download(name, file)
-
-    try:
-        if not isinstance(try_to_load_from_cache(name, "tokenizer.json"), str):
-            with suppress(RemoteEntryNotFoundError):  # optional: it only names the end-of-text token
-                fetch("tokenizer_config.json")
-        return Path(fetch("tokenizer.json"))
-    except Exception as error:  # HTTP, validation and offline errors share no base class
-        raise DataError(
-            f"data.tokenizer={name} is not a file, and the Hugging Face Hub did not give its tokenizer.json:\n"
-            f"{first_line(error)}\nCheck the name and the network, or set data.tokenizer to a tokenizer.json or bytes."
-        ) from error
-
-
-def _find_end_of_text(backend: tokenizers.Tokenizer, file: Path) -> str:
-    """The `eos_token` of the tokenizer_config.json beside the file, else the one token with a usual name."""
-    config = file.with_name("tokenizer_config.json")
-    if file.name == "tokenizer.json" and config.is_file():
-        try:
-            token = json.loads(config.read_bytes()).get("eos_token")
-        except ValueError as error:
-            raise DataError(f"{config} is broken JSON. {_ask_for_end_of_text(backend)}") from error
-        if token:
-            return token["content"] if isinstance(token, dict) else token
-    added = {token.content for token in backend.get_added_tokens_decoder().values()}
-    known = [name for name in END_OF_TEXT_NAMES if backend.token_to_id(name) is not None]
-    found = [name for name in known if name in added] or known
-    if len(found) != 1:
-        raise DataError(f"Cannot tell which token of {file} ends a text.\n{_ask_for_end_of_text(backend)}")
-    return found[0]
-
-
-def _ask_for_end_of_text(backend: tokenizers.Tokenizer) -> str:
-    special = [token.content for token in backend.get_added_tokens_decoder().values() if token.special]
-    return f"Name it with \"data.end_of_text='TOKEN'\". Its special tokens: {', '.join(special[:12]) or 'none'}."
+        raise DataError(f"The tokenizer {name} has no token {token!r}.\n{ask_for_end_of_text(backend)}")
+    tokenizer = SubwordTokenizer(backend, token_id)
+    tokenizer.special_tokens, tokenizer.chat_template = special, template
+    return tokenizer
 
 
 def train_bpe(texts: Iterable[str], vocab_size: int) -> SubwordTokenizer:

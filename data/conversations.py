@@ -1,0 +1,117 @@
+"""The four forms in which a row can hold a conversation."""
+
+import json
+from collections.abc import Callable, Collection, Mapping
+from dataclasses import dataclass
+from typing import Any
+
+from data.errors import DataError
+
+Message = dict[str, str]
+
+ROLES = {
+    **dict.fromkeys(("system", "developer"), "system"),
+    **dict.fromkeys(("user", "human"), "user"),
+    **dict.fromkeys(("assistant", "gpt", "chatgpt", "bot", "model"), "assistant"),
+    **dict.fromkeys(("tool", "observation"), "tool"),
+}
+
+
+@dataclass(frozen=True)
+class Conversation:
+    messages: list[Message]
+    answers: list[int]  # the messages that are learned
+    where: str
+
+    def __len__(self) -> int:
+        return sum(len(message["content"]) for message in self.messages)
+
+
+def _string(value: Any, name: str) -> str:
+    if isinstance(value, list) and all(isinstance(part, dict) and isinstance(part.get("text"), str) for part in value):
+        return "".join(part["text"] for part in value)  # content in parts, as OpenAI's API writes it
+    if not isinstance(value, str):
+        raise DataError(f"{name} is missing, or is not text")
+    return value
+
+
+def _turns(value: Any, name: str) -> list[Message]:
+    if isinstance(value, str):  # a cell of a table
+        try:
+            value = json.loads(value, strict=False)
+        except (ValueError, RecursionError):
+            value = None
+    if not isinstance(value, list) or not all(isinstance(turn, dict) for turn in value):
+        raise DataError(f"{name} is not a list of messages")
+    messages = []
+    for number, turn in enumerate(value, 1):
+        role, content = ("from", "value") if "from" in turn else ("role", "content")
+        if (known := ROLES.get(str(turn.get(role)).strip().lower())) is None:
+            raise DataError(
+                f"message {number} has the {role} {turn.get(role)!r:.40}, not system, user, assistant or tool"
+            )
+        if turn.get("tool_calls"):
+            raise DataError(f"message {number} has tool_calls. Write them into its content")
+        messages.append({"role": known, "content": _string(turn.get(content), f"the {content} of message {number}")})
+    return messages
+
+
+# A form gives the messages that are only read, and then those whose assistant turns are learned.
+def _messages(row: Mapping[str, Any]) -> tuple[list[Message], list[Message]]:
+    return [], _turns(row["messages"], "messages")
+
+
+def _sharegpt(row: Mapping[str, Any]) -> tuple[list[Message], list[Message]]:
+    return [], _turns(row["conversations"], "conversations")
+
+
+def _completion(row: Mapping[str, Any]) -> tuple[list[Message], list[Message]]:
+    prompt, completion = (
+        _turns(row[name], name)
+        if isinstance(row[name], list)
+        else [{"role": role, "content": _string(row[name], name)}]
+        for name, role in (("prompt", "user"), ("completion", "assistant"))
+    )
+    return prompt, completion
+
+
+def _alpaca(row: Mapping[str, Any]) -> tuple[list[Message], list[Message]]:
+    parts = _string(row["instruction"], "instruction"), _string(row.get("input") or "", "input")
+    question = {"role": "user", "content": "\n\n".join(part for part in parts if part.strip())}
+    return [question], [{"role": "assistant", "content": _string(row["output"], "output")}]
+
+
+FORMS: dict[tuple[str, ...], Callable[[Mapping[str, Any]], tuple[list[Message], list[Message]]]] = {
+    ("messages",): _messages,
+    ("conversations",): _sharegpt,
+    ("prompt", "completion"): _completion,
+    ("instruction", "output"): _alpaca,
+}
+FIELDS = {"system", "input", *(name for names in FORMS for name in names)}
+
+
+def conversation_fields(names: Collection[str]) -> list[str]:
+    """Those of `names` that a conversation is made from, or none if they fit no form."""
+    usual = {name.strip().lower(): name for name in names}
+    fits = any(usual.keys() >= set(needed) for needed in FORMS)
+    return [name for key, name in usual.items() if fits and key in FIELDS]
+
+
+def read_conversation(row: Mapping[str, Any], where: str) -> Conversation | DataError | None:
+    """The conversation of a row that fits a form. None if all its answers are blank."""
+    row = {name.strip().lower(): value for name, value in row.items()}
+    fitting = [needed for needed in FORMS if row.keys() >= set(needed)]
+    form = FORMS[next((needed for needed in fitting if row[needed[0]] is not None), fitting[0])]
+    try:
+        context, rest = form(row)
+        if row.get("system") and all(message["role"] != "system" for message in context + rest):
+            context = [{"role": "system", "content": _string(row["system"], "system")}, *context]
+    except DataError as error:
+        return DataError(f"{where}: {error}.")
+    messages = context + rest
+    # A greeting that nothing comes before answers nothing.
+    answers = [n for n, message in enumerate(messages) if n >= max(1, len(context)) and message["role"] == "assistant"]
+    if not answers:
+        return DataError(f"{where}: the conversation has no answer of the assistant.")
+    answers = [n for n in answers if messages[n]["content"].strip()]
+    return Conversation(messages, answers, where) if answers else None
