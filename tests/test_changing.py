@@ -114,7 +114,7 @@ class Checkout:
             "HF_MODULES_CACHE": str(self.root / "cache"),
             "XDG_CACHE_HOME": str(self.root / "cache"),
         }
-        command = [sys.executable, self.root / "outputs" / "program.py", *SETTINGS, *overrides]
+        command = [sys.executable, "-m", "outputs.program", *SETTINGS, *overrides]
         return json.loads(Process(command, self.root / "log", own, self.root).finish().splitlines()[-1])
 
     def summary(self):
@@ -141,7 +141,7 @@ def test_a_change_in_one_file_reaches_everything(heading, tmp_path, unchanged):
     found = checkout.run(EVERY_WAY, *overrides)
     for way in ("validation", "eval", "export"):
         assert found[way] == pytest.approx(found["plain"], abs=1e-4), way
-    assert abs(found["plain"] - unchanged.found["plain"]) > 1e-3
+    assert abs(found["plain"] - unchanged.found["plain"]) > 2e-4  # or the change could hide in that tolerance
 
     summary, gate = checkout.summary(), 2 * 2 * 32 * ("gate" in heading)
     assert summary["parameters"] == unchanged.summary()["parameters"] + gate

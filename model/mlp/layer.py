@@ -71,6 +71,6 @@ def build_activation(settings: MLPConfig) -> tuple[Callable[..., Tensor], dict[s
     tried = copy.deepcopy(activation).to_empty(device="cpu") if isinstance(activation, nn.Module) else activation
     for channels in (2 * width, width):
         with suppress(RuntimeError, TypeError):  # a weight for each channel fits only one of the two
-            if tried(torch.zeros(1, 1, channels, device="cpu"), **options).shape[-1] == width:
+            if tried(torch.zeros(1, 1, channels, device="cpu"), **options).shape == (1, 1, width):
                 return activation, options, channels
     raise SettingError(f"{key} must map [..., {width}], or [..., {2 * width}] if it is gated, to [..., {width}].")
