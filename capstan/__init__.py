@@ -1,1 +1,32 @@
-"""Capstan: pretrain small decoder language models."""
+"""Capstan: pretrain small decoder language models. docs/api.md describes the names below, which load on first use."""
+
+from importlib import import_module
+from importlib.util import find_spec
+from pathlib import Path
+from typing import Any
+
+_PUBLIC = {
+    "model": "AttentionConfig Decoder DecoderConfig MLPConfig NormConfig SettingError",
+    "model.generation": "Sampling",
+    "model.module": "LanguageModel",
+    "model.optim": "DecoderOptimizer OptimConfig",
+    "losses": "LinearCrossEntropy linear_cross_entropy linear_token_logprobs",
+    "data": "TextDataModule Tokenizer load_tokenizer",
+    "capstan.trained": "Trained load",
+}
+_HOMES = {name: module for module, names in _PUBLIC.items() for name in names.split()}
+__all__ = list(_HOMES)
+
+
+def __getattr__(name: str) -> Any:
+    if name not in _HOMES:
+        raise AttributeError(f"module 'capstan' has no attribute {name!r}")
+    recipe, home = import_module("capstan.recipe"), _HOMES[name]
+    for folder in () if recipe.PREFIX else ("model", "data", "losses"):
+        found = find_spec(folder)
+        if found and Path(found.origin or "").resolve().parent != recipe.RECIPE / folder:
+            raise ImportError(
+                f"{found.origin or folder} hides the {folder}/ of Capstan's checkout. Rename it, or install Capstan "
+                "without --editable."
+            )
+    return getattr(import_module(home if home.startswith("capstan.") else recipe.PREFIX + home), name)

@@ -1,22 +1,18 @@
 """Compose the config, and read the run's length from it."""
 
-import sys
 from collections.abc import Mapping, Sequence
-from pathlib import Path
 from typing import Any, cast
 
 import hydra
 from omegaconf import DictConfig, OmegaConf
 
+from capstan.recipe import RECIPE as RECIPE
+from capstan.recipe import use_recipe as use_recipe
 from capstan.refusal import Refusal, require_integer
 from capstan.text import escape as escape
 from capstan.text import flatten as flatten
 from capstan.text import quote_if_needed
 from capstan.text import text_override as text_override
-
-_PACKAGE = Path(__file__).resolve().parent
-# The folder of train.py, configs/, model/...: inside the package in a wheel, beside it in a checkout.
-RECIPE = _PACKAGE / "_recipe" if (_PACKAGE / "_recipe").is_dir() else _PACKAGE.parent
 
 
 def _first_set(*values: Any) -> Any:
@@ -25,12 +21,6 @@ def _first_set(*values: Any) -> Any:
 
 OmegaConf.register_new_resolver("first_set", _first_set, replace=True)
 OmegaConf.register_new_resolver("unless_set", lambda other, value: value if other is None else None, replace=True)
-
-
-def use_recipe() -> None:
-    """Make `import model` and `import data` find the recipe's, whatever the working folder holds."""
-    if sys.path[:1] != [str(RECIPE)]:
-        sys.path.insert(0, str(RECIPE))
 
 
 def compose(overrides: Sequence[str] = ()) -> DictConfig:

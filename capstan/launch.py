@@ -21,6 +21,7 @@ from hydra.errors import CompactHydraException
 from hydra.types import RunMode
 from omegaconf import DictConfig
 
+from capstan.recipe import use_recipe
 from capstan.refusal import refusals, say
 from capstan.run import STOP_SIGNALS
 from capstan.text import quote_if_needed, text_override
@@ -35,6 +36,7 @@ class JobFailed(CompactHydraException):
 
 def launch(main: Callable[[], object]) -> None:
     """Run Hydra's `main` on the command line."""
+    use_recipe()
     sys.argv[1:] = [quote_if_needed(argument) for argument in sys.argv[1:]]
     if _PARENT in os.environ:
         threading.Thread(target=_stop_when_orphaned, args=(int(os.environ[_PARENT]),), daemon=True).start()

@@ -13,10 +13,10 @@ if TYPE_CHECKING:
 __all__ = ["DataError", "TextDataModule", "Tokenizer", "evaluation_batches", "load_tokenizer", "pack_sequences"]
 
 # These import torch or Lightning, which takes seconds that preparing data has no use for.
-_LAZY = {"TextDataModule": "data.module", "evaluation_batches": "data.batches", "pack_sequences": "data.batches"}
+_LAZY = {"TextDataModule": ".module", "evaluation_batches": ".batches", "pack_sequences": ".batches"}
 
 
 def __getattr__(name: str) -> Any:
     if name not in _LAZY:
         raise AttributeError(f"module 'data' has no attribute {name!r}")
-    return getattr(import_module(_LAZY[name]), name)
+    return getattr(import_module(_LAZY[name], __package__), name)

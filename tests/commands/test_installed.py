@@ -2,6 +2,7 @@
 
 import json
 import os
+import re
 import shutil
 import site
 import subprocess
@@ -34,6 +35,25 @@ main(["eval", "checkpoint=runs/a", "data.path=data"])
 main(["generate", "checkpoint=runs/a", "prompt=Installed"])
 main(["export", "checkpoint=runs/a", "out=exported"])
 main(["report", "runs=runs"])
+"""
+AS_A_LIBRARY = """
+import re, sys, capstan
+for example in re.findall(r"(?s)```python\\n(.*?)```", sys.argv[1].replace("outputs/mine", "runs/a")):
+    exec(example)
+assert all(f"`{name}`" in sys.argv[1] and getattr(capstan, name) for name in capstan.__all__)
+assert load is capstan.trained.load and type(trained.decoder) is Decoder and decoder.head_weight.grad.any()
+assert not {"model", "data", "losses", "callbacks"} & sys.modules.keys()
+try:
+    import model
+except SystemExit as mine:
+    print(mine)
+
+from capstan.config import use_recipe
+use_recipe()
+import model.gradient_guard, callbacks.checkpoint_io
+from model.attention.score_mods import LearnedAlibi
+assert model.Decoder is Decoder and type(trained.decoder.blocks[0].attention.score_mod) is LearnedAlibi
+assert model.gradient_guard.GradientGuard and callbacks.checkpoint_io is capstan.run.checkpoint_io
 """
 
 
@@ -84,8 +104,8 @@ def project(tmp_path):
     return folder
 
 
-def train(programs, project, *overrides):
-    settings = ("experiment=smoke", "trainer.max_steps=2", "logger=none", "run_dir=runs/a")
+def train(programs, project, *overrides, experiment=("experiment=smoke",)):
+    settings = (*experiment, "trainer.max_steps=2", "logger=none", "run_dir=runs/a")
     call(programs / "capstan", "train", *settings, *overrides, cwd=project)
     return json.loads((project / "runs" / "a" / "summary.json").read_text())
 
@@ -100,7 +120,16 @@ def test_the_wheel_claims_one_name_and_holds_the_whole_recipe(source, wheel):
 
 def test_every_command_and_experiment_works_from_the_wheel(wheel, project, tmp_path):
     programs = install(tmp_path / "environment", wheel)
-    assert train(programs, project, "data.path=data")["status"] == "finished"
+    page, mine = (RECIPE / "docs" / "api.md").read_text(), project / "my_configs" / "experiment" / "mine.yaml"
+    mine.parent.mkdir(parents=True)
+    mine.write_text(re.search(r"(?s)```yaml\n(.*?)```", page)[1].replace("tiny", "smoke"))
+    learned = "+model.attention.score_mod._target_=model.attention.score_mods.LearnedAlibi"
+    summary = train(
+        programs, project, "data.path=data", learned, experiment=("--config-dir", "my_configs", "experiment=mine")
+    )
+    assert summary["status"] == "finished" and "health/max_score/layer_2" in summary
+    assert summary["code"]["commit"] is None
+    assert "imported from the working folder" in call(programs / "python", "-c", AS_A_LIBRARY, page, cwd=project)
     out = call(programs / "python", "-c", USE_IT, *EXPERIMENTS, cwd=project)
     assert all(result in out for result in ('"sha256"', '"bits_per_byte"', "Installed", "| finished"))
     assert (project / "exported" / "modeling_capstan.py").is_file()
@@ -115,3 +144,5 @@ def test_an_editable_install_runs_the_checkout(source, project, tmp_path):
     where = call(programs / "python", "-c", "from capstan.config import RECIPE; print(RECIPE)", cwd=project)
     assert where == f"{source.resolve()}\n"
     assert "experiment" in call(programs / "capstan", "train", "--help", cwd=project)
+    with pytest.raises(AssertionError, match=r"model\.py hides the model/ of Capstan's checkout"):
+        call(programs / "python", "-c", "from capstan import Decoder", cwd=project)
