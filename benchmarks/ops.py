@@ -18,13 +18,13 @@ from losses import linear_cross_entropy
 from model import DecoderConfig
 from model.attention.flex import Flex
 from model.attention.flex import flex_attention as tuned_flex_attention
-from model.attention.fused import Fused
 from model.attention.mask import Mask
-from model.mlp_fp8 import fp8_mlp
-from model.mlp_fused import fused_mlp
-from model.mlp_triton import triton_mlp
-from model.muon import Muon
+from model.attention.triton_backend import Triton
+from model.mlp.fp8 import fp8_mlp
+from model.mlp.fused import fused_mlp
+from model.mlp.glu import triton_mlp
 from model.norm import rms_norm
+from model.optim.muon import Muon
 
 ROWS, LENGTH, WIDTH, HIDDEN, VOCAB = 16, 2048, 768, 2048, 50304
 LAYOUTS = 4  # batches that attention is timed on, since its work depends on the documents
@@ -45,7 +45,7 @@ def our_paths():
 def attention(layouts, head_dim):
     """Flex is handed q, k and v apart, and is spared joining their gradients. Building the masks is not timed."""
     heads, device = WIDTH // head_dim, torch.device("cuda")
-    flex, fused = (kind(DecoderConfig(VOCAB, heads=heads), device, torch.bfloat16) for kind in (Flex, Fused))
+    flex, fused = (kind(DecoderConfig(VOCAB, heads=heads), device, torch.bfloat16) for kind in (Flex, Triton))
     qkv, upstream = (torch.randn(ROWS, LENGTH, count, head_dim, **HALF) for count in (3 * heads, heads))
     apart, compiled, score_mod = flex.split(qkv), torch.compile(flex_attention, dynamic=False), capped_alibi(heads)
 

@@ -11,7 +11,7 @@ from triton.runtime.errors import OutOfResources
 
 from benchmarks.common import batches_on_gpu, corpus_parser, kernel_ms, packed_text
 from benchmarks.ops import HALF, LAYOUTS, LENGTH, ROWS, WIDTH
-from model.attention import fused
+from model.attention import triton_backend
 from model.attention.mask import Mask, last_queries
 from model.attention.tiles import SAFE, Tile
 
@@ -33,14 +33,17 @@ def main():
     firsts = [Mask(ids).first_keys(LENGTH, LENGTH, ids.device) for _, _, ids in batches]
     lasts = [last_queries(first, LENGTH) for first in firsts]
     qkv, up = (torch.randn(ROWS, LENGTH, count, options.head_dim, **HALF) for count in (3 * heads, heads))
-    shape = fused.Shape(heads, 50.0, alibi=True, cap_first=False, approx_tanh=True)
-    saved = [fused.Saved(*fused.fused_attention(qkv, *bounds, *shape)) for bounds in zip(firsts, lasts, strict=True)]
-    spare = fused.Saved(*map(torch.zeros_like, saved[0]))
+    shape = triton_backend.Shape(heads, 50.0, alibi=True, cap_first=False, approx_tanh=True)
+    saved = [
+        triton_backend.Saved(*triton_backend.fused_attention(qkv, *bounds, *shape))
+        for bounds in zip(firsts, lasts, strict=True)
+    ]
+    spare = triton_backend.Saved(*map(torch.zeros_like, saved[0]))
     delta, grad = torch.empty_like(spare.lse), torch.zeros_like(qkv)
     kernels = {
-        "forward": lambda n, tile: fused.launch_forward(qkv, firsts[n], spare, shape, tile),
-        "grad_q": lambda n, tile: fused.launch_grad_q(qkv, firsts[n], saved[n], up, delta, grad, shape, tile),
-        "grad_kv": lambda n, tile: fused.launch_grad_kv(qkv, lasts[n], saved[n], up, delta, grad, shape, tile),
+        "forward": lambda n, tile: triton_backend.launch_forward(qkv, firsts[n], spare, shape, tile),
+        "grad_q": lambda n, tile: triton_backend.launch_grad_q(qkv, firsts[n], saved[n], up, delta, grad, shape, tile),
+        "grad_kv": lambda n, tile: triton_backend.launch_grad_kv(qkv, lasts[n], saved[n], up, delta, grad, shape, tile),
     }
     for name, kernel in kernels.items():
         result = spare.out if name == "forward" else grad
