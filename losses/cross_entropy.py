@@ -14,6 +14,7 @@ from losses.backends import HAS_TRITON as HAS_TRITON
 from losses.chunked import head_pass
 from losses.proof import head_mismatch, mismatch
 from losses.reference import IGNORE_INDEX, Head, reference_cross_entropy, reference_token_logprobs
+from losses.sampled import GROUP_TOKENS, sample_head
 
 CHUNK_ROWS = 4096  # smaller chunks leave an H100's products short of full speed
 FP16_BOOST = 1024.0  # a probability of 1 / 50304 is below fp16's smallest normal number
@@ -132,17 +133,22 @@ class LossError(ValueError):
     """A loss setting that cannot work. The message names the cause and the fix."""
 
 
+_SAMPLE_SIZES = range(128, 1 << 31, 128)
 _NUMBER = v.not_(v.instance_of(bool)), v.instance_of((int, float)), v.lt(math.inf)
 _RULES: dict[str, tuple[str, Any]] = {
     "z_loss_coefficient": ("a number, 0 or more", v.and_(*_NUMBER, v.ge(0))),
     "backend": ("one of auto, triton, torch", v.in_(("auto", "triton", "torch"))),
     "chunk_rows": ("a whole number above 0", v.and_(*_NUMBER, v.instance_of(int), v.gt(0))),
     "fp8": ("true or false", v.instance_of(bool)),
+    "sampled_softmax": ("a multiple of 128, or null", v.optional(v.and_(v.instance_of(int), v.in_(_SAMPLE_SIZES)))),
 }
 
 
 class LinearCrossEntropy(nn.Module):
-    """The two functions above with a run's settings. `prepare` fixes the backend, and names it."""
+    """The two functions above with a run's settings. `prepare` fixes the backend, and names it.
+
+    With `sampled_softmax`, a loss that is trained on covers only that many classes of a larger head: see sampled.py.
+    """
 
     def __init__(
         self,
@@ -150,10 +156,11 @@ class LinearCrossEntropy(nn.Module):
         backend: str = "auto",
         chunk_rows: int = CHUNK_ROWS,
         fp8: bool = False,
+        sampled_softmax: int | None = None,
     ) -> None:
         super().__init__()
         self.z_loss_coefficient = 0.0 if z_loss_coefficient is None else z_loss_coefficient
-        self.backend, self.chunk_rows, self.fp8 = backend, chunk_rows, fp8
+        self.backend, self.chunk_rows, self.fp8, self.sampled_softmax = backend, chunk_rows, fp8, sampled_softmax
         for key, (says, validator) in _RULES.items():
             try:
                 validator(self, SimpleNamespace(name=key), getattr(self, key))
@@ -161,6 +168,21 @@ class LinearCrossEntropy(nn.Module):
                 raise LossError(f"loss.{key} must be {says}. Got loss.{key}={getattr(self, key)}.") from None
         self.path: str | None = None
         self._head: Head | None = None
+        self._dropped: Tensor | None = None
+
+    def samples(self, classes: int) -> bool:
+        return self.sampled_softmax is not None and self.sampled_softmax < classes
+
+    def step_metrics(self) -> dict[str, Tensor]:
+        """After sampled losses: their size, and the targets since the last call that found no place in a sample."""
+        if self._dropped is None:
+            return {}
+        dropped = self._dropped.float()
+        self._dropped.zero_()  # in place, since a CUDA graph adds to it
+        return {
+            "train/sampled_softmax": torch.tensor(float(self.sampled_softmax or 0)),
+            "train/dropped_targets": dropped,
+        }
 
     def choose(self, device: torch.device, dtype: torch.dtype | None) -> str:
         """The backend that the settings ask for. It runs no kernel. Without a dtype, it is one for scoring alone."""
@@ -177,6 +199,10 @@ class LinearCrossEntropy(nn.Module):
         shape = None if decoder is None else decoder.head_weight.shape
         why = None if decoder is None else head_mismatch(decoder)
         self._head = decoder.logits if why else None
+        sampled = train and shape is not None and self.samples(shape[0])
+        if sampled and why:
+            raise LossError(f"loss.sampled_softmax is refused, since {why}.\nSet loss.sampled_softmax=null.")
+        note = f", sampled softmax of {self.sampled_softmax:,} in training" if sampled else ""
         for each in dict.fromkeys(
             ("torch", "triton" if name == "triton fp8" else name, name)
         ):  # the finest trial first
@@ -184,7 +210,7 @@ class LinearCrossEntropy(nn.Module):
             why = why or mismatch(*functions, BACKENDS[each], device, dtype, shape)
         if not why:
             self.path = name
-            return f"{name} (chunked)"
+            return f"{name} (chunked){note}"
         if self.fp8 or self.backend == "triton":
             setting, fix = (
                 ("loss.fp8=true", "loss.fp8=false") if self.fp8 else ("loss.backend=triton", "loss.backend=auto")
@@ -193,10 +219,27 @@ class LinearCrossEntropy(nn.Module):
         compiled = train and BACKENDS["triton"].runs(device, dtype)
         self.path = "reference"
         self._reference = torch.compile(reference_cross_entropy, dynamic=False) if compiled else reference_cross_entropy
-        return f"reference{' (compiled)' * compiled}; left {name}, since {why}"
+        return f"reference{' (compiled)' * compiled}{note}; left {name}, since {why}"
 
     def forward(
         self, states: Tensor, weight: Tensor, targets: Tensor, divisor: Tensor | float | None = None
+    ) -> tuple[Tensor, Tensor, Tensor]:
+        if not (self.samples(len(weight)) and self.training and torch.is_grad_enabled()):
+            return self._whole(states, weight, targets, divisor)
+        if self._dropped is None:
+            self._dropped = targets.new_zeros((), dtype=torch.int64)
+        valid, groups = (targets != IGNORE_INDEX).sum(), -(-targets.numel() // GROUP_TOKENS)
+        self._dropped += valid
+        parts = []
+        for group, wanted in zip(states.flatten(0, -2).chunk(groups), targets.flatten().chunk(groups), strict=True):
+            sample = sample_head(group, weight, wanted, self.sampled_softmax or 0)
+            self._dropped -= (sample.targets != IGNORE_INDEX).sum()
+            parts.append(self._whole(*sample, valid.clamp(min=1) if divisor is None else divisor))
+        objective, cross_entropy, z_loss = (sum(each[1:], each[0]) for each in zip(*parts, strict=True))
+        return objective, cross_entropy, z_loss
+
+    def _whole(
+        self, states: Tensor, weight: Tensor, targets: Tensor, divisor: Tensor | float | None
     ) -> tuple[Tensor, Tensor, Tensor]:
         z, chunk_rows = self.z_loss_coefficient, self.chunk_rows
         if self.path != "reference":

@@ -9,6 +9,7 @@ from model.settings import Count, Fraction, Positive, Rule, SettingError, Settin
 Order = Literal["alibi_then_cap", "cap_then_alibi"]
 AttentionBackend = Literal["auto", "flex", "triton", "sdpa", "inductor", "reference"]
 SDPAKernel = Literal["cudnn", "flash", "efficient", "math"]
+TableKind = Literal["token", "bigram"]
 Cap = Annotated[Positive | None, Rule("a number above 0, or null to turn it off")]
 ORDERS, ATTENTION_BACKENDS, SDPA_KERNELS = map(get_args, (Order, AttentionBackend, SDPAKernel))
 VOCAB_MULTIPLE = 128
@@ -40,11 +41,18 @@ class AttentionConfig(Settings):
     score_mod: Target | None = None
     dropout: Fraction | None = 0.0
     kernel_options: Mapping[str, Any] | None = None
+    value_embeddings: Annotated[
+        TableKind | Sequence[TableKind | None] | None, Rule(f"token or bigram, {_BY_LAYER}")
+    ] = None
+    bigram_rows: Count = 131072
+    output_gate: bool = False
 
     def kind(self, layer: int) -> tuple[int | None, float | None]:
         """That layer's window and RoPE base. Layers of one kind share their mask, rotation and compiled code."""
-        window, theta = (v[layer % len(v)] if isinstance(v, Sequence) else v for v in (self.window, self.rope_theta))
-        return window, theta  # type: ignore[return-value]
+        return _at_layer(self.window, layer), _at_layer(self.rope_theta, layer)
+
+    def value_embedding(self, layer: int) -> TableKind | None:
+        return _at_layer(self.value_embeddings, layer)
 
 
 @dataclass(frozen=True)
@@ -112,6 +120,10 @@ class DecoderConfig(Settings):
         """Each kind of layer, and the first layer of that kind."""
         return {self.attention.kind(layer): layer for layer in reversed(range(self.layers))}
 
+    @property
+    def value_tables(self) -> set[TableKind]:
+        return {kind for layer in range(self.layers) if (kind := self.attention.value_embedding(layer))}
+
     def to_dict(self) -> dict[str, Any]:
         return asdict(self)
 
@@ -134,6 +146,10 @@ class DecoderConfig(Settings):
             mlp=replace(self.mlp, backend="torch"),
             norm=replace(self.norm, backend="torch"),
         )
+
+
+def _at_layer(setting: Any, layer: int) -> Any:
+    return setting[layer % len(setting)] if isinstance(setting, list | tuple) else setting
 
 
 def _require_divisor(key: str, value: int, of: str, number: int) -> None:

@@ -37,7 +37,7 @@ class GraphedStep:
         stream.wait_stream(torch.cuda.current_stream())
         torch.cuda.empty_cache()  # cached memory serves only the stream that it was taken on
         self._set_grads([None] * len(self.weights))
-        with torch.cuda.stream(stream):
+        with torch.random.fork_rng([self.weights[0].device]), torch.cuda.stream(stream):  # the replay draws them again
             self.step(*self.inputs)  # compiling, autotuning and a stream's first matrix product cannot be recorded
         self._set_grads([None] * len(self.weights))
         # thread_local: the loader's thread may pin memory meanwhile.

@@ -16,6 +16,7 @@ from model.attention.layer import Attention, Context
 from model.attention.mask import Mask
 from model.attention.reference import Reference
 from model.attention.rope import rotation
+from model.attention.value_embedding import hash_bigrams, table_rows
 from model.config import DecoderConfig
 from model.linear import Linear
 from model.mlp.layer import MLP
@@ -23,11 +24,11 @@ from model.norm import RMSNorm
 
 
 class Block(nn.Module):
-    def __init__(self, config: DecoderConfig, is_first: bool) -> None:
+    def __init__(self, config: DecoderConfig, is_first: bool, table: str | None = None) -> None:
         super().__init__()
         out_std = config.init_std / math.sqrt(2 * config.layers)
         self.attention_norm = RMSNorm(config.width, config.norm.eps)
-        self.attention = Attention(config, out_std, is_first)
+        self.attention = Attention(config, out_std, is_first, table)
         self.mlp_norm = RMSNorm(config.width, config.norm.eps)
         self.mlp = MLP(config, out_std)
 
@@ -45,7 +46,8 @@ class Decoder(nn.Module):
         self.config = config
         self.embedding = nn.Embedding(config.padded_vocab_size, config.width)
         nn.init.normal_(self.embedding.weight, std=config.init_std)
-        self.blocks = nn.ModuleList(Block(config, layer == 0) for layer in range(config.layers))
+        tables = map(config.attention.value_embedding, range(config.layers))
+        self.blocks = nn.ModuleList(Block(config, layer == 0, table) for layer, table in enumerate(tables))
         self.norm = RMSNorm(config.width, config.norm.eps)
         self.head = None if config.tie_embeddings else Linear(config.width, config.padded_vocab_size, config.init_std)
         self.reference = Reference(config, torch.device("cpu"), torch.float32)
@@ -96,11 +98,16 @@ class Decoder(nn.Module):
         backend, kind = self.reference if caches else self.backend, self.config.attention.kind
         uncompiled = bool(caches) and self.config.compile
         x, first = self.embed(tokens, document_ids, alone, backend)
-        contexts, first_values = {kind(0): first}, None
+        contexts, first_values, bigrams = {kind(0): first}, None, None
+        if "bigram" in self.config.value_tables:
+            so_far = caches[0].extend_tokens(tokens) if caches else tokens
+            has_previous = follows(self.mask(document_ids, alone).document_ids)[:, :, 0, 0]  # type: ignore[arg-type]
+            bigrams = hash_bigrams(so_far, has_previous)[:, -tokens.shape[1] :]
         for layer, block in enumerate(self.blocks):
             if kind(layer) not in contexts:
                 contexts[kind(layer)] = self.context(tokens, document_ids, alone, backend, layer)
-            context = contexts[kind(layer)]._replace(first_values=first_values)
+            rows = table_rows(self.config, layer, tokens, bigrams)
+            context = contexts[kind(layer)]._replace(first_values=first_values, table_rows=rows)
             if caches:
                 x, values = (block.forward if uncompiled else block)(x, context, caches[layer])
             elif self.config.activation_checkpointing and torch.is_grad_enabled():

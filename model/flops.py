@@ -33,10 +33,11 @@ def count_parameters(decoder: nn.Module) -> tuple[int, int]:
     return sum(w.numel() for w in weights), sum(w.numel() for w in weights if w not in tables)
 
 
-def training_flops(config: DecoderConfig, document_ids: Tensor) -> float:
+def training_flops(config: DecoderConfig, document_ids: Tensor, sampled_softmax: int | None = None) -> float:
     """6 * tokens * matrix weights + 12 * width * the (query, key) pairs that each layer's mask allows.
 
-    `document_ids` [..., length] is on the CPU. Padding and recomputation count for nothing.
+    `document_ids` [..., length] is on the CPU. Padding and recomputation count for nothing, and of the head only
+    the classes that a sampled softmax takes.
     """
     ids = document_ids.flatten(0, -2).numpy()  # NumPy: torch would start threads for this, once every step
     real, at, settings = ids != 0, np.arange(ids.shape[1], dtype=np.int32), config.attention
@@ -47,7 +48,13 @@ def training_flops(config: DecoderConfig, document_ids: Tensor) -> float:
     if (key := (repr(config), len(at))) not in _MEASURED:
         _MEASURED[key] = _measure(config, len(at))
     weights, keys_seen = _MEASURED[key]
+    weights -= config.width * max(0, config.padded_vocab_size - (sampled_softmax or config.padded_vocab_size))
     return 6.0 * int(real.sum()) * weights + 12.0 * config.width * int((keys_seen[positions] * real).sum())
+
+
+def sequence_flops(config: DecoderConfig, length: int, sampled_softmax: int | None = None) -> float:
+    """For a sequence that is one document. It depends on the settings alone, so it compares runs on any text."""
+    return training_flops(config, torch.ones(1, length, dtype=torch.int32), sampled_softmax)
 
 
 def _measure(config: DecoderConfig, length: int) -> tuple[int, np.ndarray]:

@@ -15,11 +15,11 @@ class Normed(NamedTuple):
 
 
 class Linear(nn.Linear):
-    """An `nn.Linear`, so that tools such as PEFT know it."""
+    """An `nn.Linear`, so that tools such as PEFT know it. Its rows may be `parts` equal matrices, one above another."""
 
-    def __init__(self, fan_in: int, fan_out: int, std: float) -> None:
+    def __init__(self, fan_in: int, fan_out: int, std: float, parts: int = 1) -> None:
         nn.Module.__init__(self)  # nn.Linear's own would draw a weight of its own first
-        self.in_features, self.out_features = fan_in, fan_out
+        self.in_features, self.out_features, self.parts = fan_in, fan_out, parts
         self.weight = nn.Parameter(torch.randn(fan_out, fan_in) * std)
         self.register_parameter("bias", None)
 

@@ -29,7 +29,7 @@ def miniature(kind: Any, config: DecoderConfig, gain: float = 1.5) -> Any:
 
     config = replace(config.portable(), vocab_size=128, activation_checkpointing=False)
     limits = {"window": within(config.attention.window), "chunk_size": within(config.attention.chunk_size)}
-    config = replace(config, attention=replace(config.attention, **limits))
+    config = replace(config, attention=replace(config.attention, bigram_rows=256, **limits))
     try:
         decoder = kind(replace(config, width=16 * config.heads, mlp=replace(config.mlp, width=32))).double()
         decoder(TOKENS, DOCUMENT_IDS)

@@ -133,6 +133,7 @@ class LanguageModel(LightningModule):
             "grad_norm": norm,
             "train/skipped_steps": self.guard.skipped,
             "train/skipped_in_a_row": self.guard.skipped_in_a_row,
+            **getattr(self.loss, "step_metrics", dict)(),
         }
         if self.guard.scale_loss:
             self.step_metrics["train/loss_scale"] = self.guard.loss_scale

@@ -100,7 +100,7 @@ def prepare(decoder: Any, device: torch.device, dtype: torch.dtype, strict: bool
     if config.compile:
         # Blocks of one kind share their graphs, so the compile does not grow with depth.
         limits = torch._dynamo.config
-        limits.recompile_limit = max(limits.recompile_limit, 8 * len(config.kinds))
+        limits.recompile_limit = max(limits.recompile_limit, 8 * len(config.kinds) * (1 + len(config.value_tables)))
         for block in decoder.blocks:
             block.compile(fullgraph=True, dynamic=False, options=decoder.backend.compile_options or None)
         decoder.norm.compile(fullgraph=True, dynamic=False)

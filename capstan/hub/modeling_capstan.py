@@ -7,7 +7,7 @@ from typing import Any
 
 import torch
 from torch import Tensor, nn
-from transformers import Cache, DynamicCache, GenerationMixin, PreTrainedConfig, PreTrainedModel
+from transformers import Cache, DynamicCache, DynamicLayer, GenerationMixin, PreTrainedConfig, PreTrainedModel
 from transformers.modeling_outputs import BaseModelOutputWithPast, CausalLMOutputWithPast
 from transformers.utils import can_return_tuple
 
@@ -36,6 +36,9 @@ CONFIG_NAMES = {
     "attention.dropout": "attention_dropout",
     "attention.value_residual": "value_residual",
     "attention.key_shift": "key_shift",
+    "attention.value_embeddings": "value_embeddings",
+    "attention.bigram_rows": "bigram_rows",
+    "attention.output_gate": "output_gate",
 }
 # `document_mask` changes only how sequences were packed in training. `to_config_json` writes out the other two.
 UNNAMED = {"attention.document_mask", "attention.score_mod", "vocab_size"}
@@ -75,8 +78,14 @@ class CapstanConfig(PreTrainedConfig):
 class _LayerCache:
     """One layer of a Transformers cache, which keeps the caller's order of columns, in the order of the decoder."""
 
-    def __init__(self, cache: Cache, layer: int, new_back: Tensor, order: Tensor) -> None:
-        self.cache, self.layer, self.new_back, self.order = cache, layer, new_back, order
+    def __init__(self, cache: Cache, layer: int, layers: int, new_back: Tensor, order: Tensor) -> None:
+        self.cache, self.layer, self.layers, self.new_back, self.order = cache, layer, layers, new_back, order
+
+    def extend_tokens(self, tokens: Tensor) -> Tensor:
+        """They are the keys of one more layer, so that beam search reorders them and a crop cuts them."""
+        self.cache.layers.extend(DynamicLayer() for _ in range(self.layers + 1 - len(self.cache.layers)))
+        extra, keys = _LayerCache(self.cache, self.layers, 0, self.new_back, self.order), tokens[:, None, :, None]
+        return extra.extend(keys, keys)[0][:, 0, :, 0]
 
     def extend(self, k: Tensor, v: Tensor) -> tuple[Tensor, ...]:
         new_back, order = (columns[:, None, :, None].to(k.device) for columns in (self.new_back, self.order))
@@ -133,6 +142,8 @@ class CapstanModel(CapstanPreTrainedModel):
         output_hidden_states: bool | None = None,
         **kwargs: Any,
     ) -> BaseModelOutputWithPast:
+        if input_ids is None and self._shell[0].config.value_tables:
+            raise ValueError("This model's value embeddings look tokens up, so it needs input_ids.")
         x = self.embedding(input_ids) if inputs_embeds is None else inputs_embeds
         cache = kwargs.get("past_key_values") if cache is None else cache  # its name in earlier releases
         if cache is None and (self.config.use_cache if use_cache is None else use_cache) and not self.training:
@@ -152,7 +163,8 @@ class CapstanModel(CapstanPreTrainedModel):
         order, new = real.argsort(dim=1, stable=True), real[:, -queries:].argsort(dim=1, stable=True)
         back = new.argsort(1)
         tokens = torch.full_like(new, -1) if input_ids is None else input_ids.gather(1, new)
-        caches: Any = None if cache is None else [_LayerCache(cache, n, back, order) for n in range(len(self.blocks))]
+        layers = len(self.blocks)
+        caches: Any = None if cache is None else [_LayerCache(cache, n, layers, back, order) for n in range(layers)]
         decoder = self.decoder_with(embedding=lambda _: x.take_along_dim(new[..., None], 1), compute_dtype=x.dtype)
         states: list[Tensor] = []
         with ExitStack() as hooks:

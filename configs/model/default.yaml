@@ -23,6 +23,9 @@ attention:
   rope_theta: null # rotary embedding, with positions counted from each document's start; or a list
   value_residual: false # each layer mixes the first layer's values into its own
   key_shift: false # half of each key's channels come from the token before it
+  value_embeddings: null # a table whose rows a layer adds to its values: token, bigram, or a list over the layers
+  bigram_rows: 131072 # of each table of hashed bigrams
+  output_gate: false # a learned factor on each head's output
   score_mod: null # your own nn.Module: {_target_: module.Class, ...its arguments}
   dropout: 0.0 # on the attention weights
   kernel_options: null # for Flex, in place of the built-in tiles

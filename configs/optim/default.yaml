@@ -2,11 +2,15 @@ name: adamw # adamw | muon (on the blocks' matrices, with AdamW on the rest)
 optimizer: null # any torch optimizer in place of AdamW: {_target_: torch.optim.NAdam, ...its arguments}
 lr: 1.0e-3
 embedding_lr: null # of the embedding and an untied head; null: lr
+value_embedding_lr: null # null: as the embedding
 weight_decay: 0.1 # never on norms or other vectors
 embedding_weight_decay: null # null: weight_decay
 betas: [0.9, 0.95]
 eps: 1.0e-8
 momentum: 0.95 # Muon's
+split_matrices: false # Muon takes q, k, v, gate and up each as a matrix of its own
+normuon: false # Muon evens out its update over a matrix's neurons
+cautious_decay: false # Muon decays only the weights that its update shrinks too
 
 schedule: wsd # wsd (warmup, stable, linear decay) | cosine | {_target_: ...}
 warmup: 0.1 # share of the run

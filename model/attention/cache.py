@@ -7,6 +7,15 @@ class KeyValueCache:
     def __init__(self, capacity: int) -> None:
         self.capacity, self.length = capacity, 0
         self._store: Tensor | None = None
+        self._tokens: Tensor | None = None
+
+    def extend_tokens(self, tokens: Tensor) -> Tensor:
+        """Append [batch, new], and return all tokens so far. It comes before `extend`, for tables of bigrams."""
+        if self._tokens is None:
+            self._tokens = tokens.new_zeros(len(tokens), self.capacity)
+        stop = self.length + tokens.shape[1]
+        self._tokens[:, self.length : stop] = tokens
+        return self._tokens[:, :stop]
 
     def extend(self, k: Tensor, v: Tensor) -> tuple[Tensor, Tensor]:
         """Append [rows, heads, new, head_dim], and return all keys and values so far."""

@@ -7,10 +7,12 @@ from torch import Tensor, nn
 
 from model.attention.backend import Backend
 from model.attention.cache import KeyValueCache
+from model.attention.gate import HeadGate
 from model.attention.key_shift import shift_keys
 from model.attention.reference import Reference
 from model.attention.rope import rotate
 from model.attention.score_mods import build_score_mod
+from model.attention.value_embedding import ValueEmbedding
 from model.config import DecoderConfig
 from model.linear import Linear, Normed
 
@@ -23,22 +25,26 @@ class Context(NamedTuple):
     rotation: Tensor | None
     first_values: Tensor | None = None
     follows: Tensor | None = None  # for the key shift
+    table_rows: Tensor | None = None  # of this layer's value embedding
 
 
 class Attention(nn.Module):
-    def __init__(self, config: DecoderConfig, out_std: float, is_first: bool) -> None:
+    def __init__(self, config: DecoderConfig, out_std: float, is_first: bool, table: str | None = None) -> None:
         super().__init__()
         settings = self.settings = config.attention
         self.heads, self.key_heads, self.head_dim = config.heads, config.key_heads, config.head_dim
-        self.qkv = Linear(config.width, (self.heads + 2 * self.key_heads) * self.head_dim, config.init_std)
+        all_heads = self.heads + 2 * self.key_heads
+        self.qkv = Linear(config.width, all_heads * self.head_dim, config.init_std, parts=all_heads // self.key_heads)
         self.out = Linear(config.width, config.width, out_std)
         self.score_mod = build_score_mod(settings.score_mod, self.heads) if settings.score_mod else None
         self.value_mix = nn.Parameter(torch.full((1,), 0.5)) if settings.value_residual and not is_first else None
+        self.value_embedding = ValueEmbedding(config, table) if table else None
+        self.output_gate = HeadGate(config.width, self.heads) if settings.output_gate else None
 
     def project(self, x: Normed, context: Context) -> Tensor:
         """q, k and v side by side, as [rows, length, heads + 2 * key_heads, head_dim]."""
         qkv = self.qkv(*x).unflatten(-1, (-1, self.head_dim))
-        if context.rotation is None and context.follows is None and self.value_mix is None:
+        if all(part is None for part in (context.rotation, context.follows, self.value_mix, self.value_embedding)):
             return qkv
         q, k, v = qkv.split([self.heads, self.key_heads, self.key_heads], 2)
         if context.rotation is not None:
@@ -46,8 +52,10 @@ class Attention(nn.Module):
         if context.follows is not None:
             k = shift_keys(k, context.follows)
         if self.value_mix is not None:
-            v = (v + self.value_mix * (context.first_values - v)).to(v.dtype)
-        return torch.cat([q, k, v], 2)
+            v = v + self.value_mix * (context.first_values - v)
+        if self.value_embedding is not None:
+            v = v + self.value_embedding(x, context.table_rows)
+        return torch.cat([q, k, v.to(qkv.dtype)], 2)
 
     def forward(self, x: Normed, context: Context, cache: KeyValueCache | None = None) -> tuple[Tensor, Tensor | None]:
         """The layer's output, and its values if later layers mix them into theirs."""
@@ -64,5 +72,7 @@ class Attention(nn.Module):
             if context.follows is not None:
                 k = shift_keys(k.transpose(1, 2), context.follows).transpose(1, 2)
             out = backend.attend_split(q, k, v, context.plan, self.score_mod, dropout)
+        if self.output_gate is not None:
+            out = (out * self.output_gate(x)).to(out.dtype)
         shares_values = self.settings.value_residual and self.value_mix is None
         return self.out(out.flatten(2)), qkv[:, :, -self.key_heads :].contiguous() if shares_values else None

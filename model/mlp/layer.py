@@ -42,7 +42,7 @@ class MLP(nn.Module):
         super().__init__()
         self.gate_cap, self.up_cap = config.mlp.gate_cap, config.mlp.up_cap
         self.activation, self.options, channels = build_activation(config.mlp)
-        self.gate_up = Linear(config.width, channels, config.init_std)
+        self.gate_up = Linear(config.width, channels, config.init_std, parts=channels // config.mlp.width)
         self.down = Linear(config.mlp.width, config.width, out_std)
         self.kernel: FusedMLP | None = None
 

@@ -48,6 +48,10 @@ class OptimConfig(Settings):
     max_skips_in_a_row: Positive | None = 50
     optimizer: Target | None = None
     warmup_steps: Whole | None = None
+    value_embedding_lr: Positive | None = None
+    split_matrices: bool = False
+    normuon: bool = False
+    cautious_decay: bool = False
 
     @property
     def label(self) -> str:

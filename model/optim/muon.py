@@ -11,6 +11,7 @@ from torch import Tensor
 from model.hardware import is_hopper, triton_obstacle
 
 NEWTON_SCHULZ = (3.4445, -4.7750, 2.0315)  # Keller Jordan's coefficients, as in torch.optim.Muon
+NORMUON_BETA = 0.9
 ROUNDS = (3, 2)  # five iterations. The Gram matrix's rounding errors grow twelvefold in each, so it is made afresh once
 
 
@@ -50,14 +51,26 @@ class Muon(torch.optim.Optimizer):
 
     Like fused AdamW, it divides gradients by the tensor `grad_scale`, and changes nothing when the tensor `found_inf`
     is 1. That is how a step is clipped or skipped without waiting for the GPU.
+
+    A group's `parts` treats each weight as that many matrices, one above another. `normuon` evens out the update over
+    a matrix's longer side (arXiv 2510.05491). `cautious` decays only what the update shrinks too (arXiv 2510.12402).
     """
 
     grad_scale: Tensor | None = None
     found_inf: Tensor | None = None
     _step_supports_amp_scaling = True  # how torch marks an optimizer that reads those two
 
-    def __init__(self, params: Iterable[Any], lr: float, weight_decay: float = 0.1, momentum: float = 0.95) -> None:
-        super().__init__(params, {"lr": lr, "weight_decay": weight_decay, "momentum": momentum})
+    def __init__(
+        self,
+        params: Iterable[Any],
+        lr: float,
+        weight_decay: float = 0.1,
+        momentum: float = 0.95,
+        normuon: bool = False,
+        cautious: bool = False,
+    ) -> None:
+        switches = {"parts": 1, "normuon": normuon, "cautious": cautious}
+        super().__init__(params, {"lr": lr, "weight_decay": weight_decay, "momentum": momentum, **switches})
         if any(weight.ndim != 2 for group in self.param_groups for weight in group["params"]):
             raise ValueError("Muon takes only matrices.")
 
@@ -84,27 +97,63 @@ class Muon(torch.optim.Optimizer):
         grads = [weight.grad for weight in weights]
         momenta = [self.state[weight]["momentum_buffer"] for weight in weights]
         advance, symmetric, apply = _passes(like.device)
-        updates = orthogonalize(advance(grads, momenta, scale, taken, group["momentum"]), symmetric)
+        updates = orthogonalize(advance(grads, momenta, scale, taken, group["momentum"], group["parts"]), symmetric)
+        squares = [self._mean_squares(weight, group["parts"]) for weight in weights] if group["normuon"] else []
         rate = taken * group["lr"]  # a tensor, so that a new rate compiles nothing
-        apply([weight.data for weight in weights], updates, rate, group["weight_decay"])
+        apply(
+            [weight.data for weight in weights], updates, rate, group["weight_decay"], group["cautious"], squares, taken
+        )
+
+    def _mean_squares(self, weight: Tensor, parts: int) -> Tensor:
+        """NorMuon's state, [parts, longer side]. It starts afresh if a checkpoint split its matrices otherwise."""
+        shape, state = (parts, max(len(weight) // parts, weight.shape[1])), self.state[weight]
+        if "mean_squares" not in state or state["mean_squares"].shape != shape:
+            state["mean_squares"] = weight.new_zeros(shape)
+        return state["mean_squares"]
 
 
-def _advance(grads: list[Any], momenta: list[Tensor], scale: Tensor, taken: Tensor, momentum: float) -> Tensor:
+def _advance(
+    grads: list[Any], momenta: list[Tensor], scale: Tensor, taken: Tensor, momentum: float, parts: int = 1
+) -> Tensor:
     """Move the momenta, and return the Nesterov directions stacked, each of norm 1, in fp16 on a GPU."""
     directions = []
     for grad, average in zip(grads, momenta, strict=True):
         grad = torch.where(taken, grad / scale, average)
         average.lerp_(grad, 1 - momentum)
         directions.append(grad.lerp(average, momentum).to(torch.bfloat16 if grad.is_cuda else grad.dtype))
-    stacked = torch.stack(directions).to(momenta[0].dtype)
+    stacked = torch.stack(directions).to(momenta[0].dtype).view(len(grads) * parts, -1, grads[0].shape[1])
     unit = stacked / torch.linalg.matrix_norm(stacked, keepdim=True).clamp(min=1e-7)
     return unit.half() if unit.is_cuda else unit
 
 
-def _apply(weights: list[Tensor], updates: Tensor, rate: Tensor, weight_decay: float) -> None:
+def _even_out(updates: Tensor, squares: list[Tensor], taken: Tensor) -> Tensor:
+    """Divide each row, or column if there are more, by its running RMS. Each matrix keeps its norm."""
+    across = 2 if updates.shape[1] >= updates.shape[2] else 1
+    now, before = updates.square().mean(across), torch.cat(squares)
+    running = torch.where(taken, before.lerp(now, 1 - NORMUON_BETA), before)
+    for square, new in zip(squares, running.chunk(len(squares)), strict=True):
+        square.copy_(new)
+    factors = running.clamp(min=1e-12).rsqrt()
+    restore = now.sum(1, keepdim=True) / (now * factors.square()).sum(1, keepdim=True).clamp(min=1e-12)
+    return updates * (factors * restore.sqrt()).unsqueeze(across)
+
+
+def _apply(
+    weights: list[Tensor],
+    updates: Tensor,
+    rate: Tensor,
+    weight_decay: float,
+    cautious: bool,
+    squares: list[Tensor],
+    taken: Tensor,
+) -> None:
     size = 0.2 * max(updates.shape[1:]) ** 0.5  # gives the update the RMS that AdamW's has
-    for weight, update in zip(weights, updates, strict=True):
-        weight.sub_(rate * (weight_decay * weight + size * update.to(weight.dtype)))
+    updates = updates.to(weights[0].dtype)
+    if squares:
+        updates = _even_out(updates, squares, taken)
+    for weight, update in zip(weights, updates.reshape(len(weights), *weights[0].shape), strict=True):
+        decayed = weight * (weight * update >= 0) if cautious else weight
+        weight.sub_(rate * (weight_decay * decayed + size * update))
 
 
 @functools.cache

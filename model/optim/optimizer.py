@@ -9,6 +9,7 @@ from torch import Tensor, nn
 from torch.optim import Optimizer
 
 from model.decoder import Decoder
+from model.linear import Linear
 from model.optim.config import OptimConfig
 from model.optim.muon import Muon
 from model.settings import SettingError, bind, build
@@ -62,23 +63,25 @@ class DecoderOptimizer(Optimizer):
     def __init__(self, decoder: Decoder, config: OptimConfig) -> None:
         self._names: dict[Tensor, str] = {p: name for name, p in decoder.named_parameters() if p.requires_grad}
         lookups = {decoder.head_weight, *(m.weight for m in decoder.modules() if isinstance(m, nn.Embedding))}
-        in_blocks = set(decoder.blocks.parameters()) - lookups
+        in_blocks = set(decoder.blocks.parameters())
         vectors = [p for p in self._names if p.ndim < 2]
-        matrices = [p for p in self._names if p.ndim == 2 and p in in_blocks]
+        matrices = [p for p in self._names if p.ndim == 2 and p in in_blocks and p not in lookups]
         tables = [p for p in self._names if p in lookups]
         others = [p for p in self._names if p not in {*vectors, *matrices, *tables}]
         table_lr = config.lr if config.embedding_lr is None else config.embedding_lr
+        value_lr = config.value_embedding_lr or table_lr
         table_decay = config.weight_decay if config.embedding_weight_decay is None else config.embedding_weight_decay
 
         self.parts: list[Optimizer] = []
         if config.name == "muon":
-            self.parts.append(Muon(matrices, config.lr, config.weight_decay, config.momentum))
+            self.parts.append(_muon(decoder, matrices, config))
         else:
             others = matrices + others
         groups: list[Group] = [
             {"params": others, "weight_decay": config.weight_decay},
-            {"params": tables, "lr": table_lr, "weight_decay": table_decay},
+            {"params": [p for p in tables if p not in in_blocks], "lr": table_lr, "weight_decay": table_decay},
             {"params": vectors, "weight_decay": 0.0},
+            {"params": [p for p in tables if p in in_blocks], "lr": value_lr, "weight_decay": table_decay},
         ]
         self.parts.append(build_optimizer([group for group in groups if group["params"]], config))
         super().__init__([group for part in self.parts for group in part.param_groups], {})
@@ -141,6 +144,15 @@ class DecoderOptimizer(Optimizer):
         self.param_groups = [group for part in self.parts for group in part.param_groups]
         for group, changed in zip(self.param_groups, state_dict.get("groups", ()), strict=False):
             group.update(changed)
+
+
+def _muon(decoder: Decoder, matrices: list[Tensor], config: OptimConfig) -> Muon:
+    parts = {m.weight: m.parts for m in decoder.modules() if isinstance(m, Linear) and config.split_matrices}
+    groups = [
+        {"params": [p for p in matrices if parts.get(p, 1) == count], "parts": count}
+        for count in sorted({parts.get(p, 1) for p in matrices})
+    ]
+    return Muon(groups, config.lr, config.weight_decay, config.momentum, config.normuon, config.cautious_decay)
 
 
 def _settings(group: Group) -> Group:

@@ -35,6 +35,10 @@ SWITCHES = {
     },
     "torch's activation": {"mlp.activation": {"_target_": "torch.nn.PReLU"}},
     "key shift": {"attention.key_shift": True, "attention.rope_theta": 100.0, "kv_heads": 2},
+    "value embeddings, gate": {
+        **{"attention.value_embeddings": ["token", "bigram", None], "attention.bigram_rows": 97, "layers": 3},
+        **{"attention.output_gate": True, "attention.value_residual": True, "kv_heads": 2},
+    },
 }
 SCORE_MOD = """
 from pathlib import Path

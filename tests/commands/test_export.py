@@ -77,6 +77,20 @@ def test_padding_inside_a_text_and_between_turns_counts_for_nothing(saved, expor
     close(first.hidden_states[0], ours.decoder.embedding(tokens[:, :9]))
 
 
+def test_bigrams_skip_padding_and_follow_beams(saved, exported):
+    ours = saved({"attention.value_embeddings": "bigram", "attention.bigram_rows": 97})
+    model, tokens = exported(ours.path).model, torch.arange(16)[None]
+    real = torch.tensor([[0, 1, 1, 0, 1, 1, 1, 0, 0, 0, 1, 1, 0, 1, 1, 0]])
+    first = model(tokens[:, :9], attention_mask=real[:, :9])
+    second = model(tokens[:, 9:], attention_mask=real, past_key_values=first.past_key_values)
+    expected = ours.decoder.logits(ours.decoder(tokens[real == 1][None]))[0]
+    close(torch.cat([first.logits, second.logits], 1)[real == 1], expected)
+    beams = [model.generate(tokens, num_beams=3, max_new_tokens=8, use_cache=cached) for cached in (True, False)]
+    assert torch.equal(*beams)
+    with pytest.raises(ValueError, match="needs input_ids"):
+        model(inputs_embeds=torch.zeros(1, 2, 32))
+
+
 def test_the_loss_is_the_same_with_padding_on_either_side(saved, exported):
     theirs, losses = exported(saved().path), []
     for side in ("left", "right"):

@@ -142,6 +142,7 @@ def on_gpu(name, **settings):
         on_gpu("triton", compile=False),
         on_gpu("flex", attention={"window": [40, None]}, mlp={"width": 96, "activation": "relu2"}),
         on_gpu("triton", attention={"key_shift": True, "value_residual": True}),
+        on_gpu("triton", attention={"value_embeddings": [None, "bigram", None, "token"], "output_gate": True}),
     ],
     ids=lambda value: str(value) if isinstance(value, torch.device) else value["attention"]["backend"],
 )

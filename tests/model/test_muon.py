@@ -23,6 +23,12 @@ def train(make, where, before_step=lambda optimizer, weights, step: None):
     return [weight.detach() - first for weight, first in zip(weights, start, strict=True)]
 
 
+@pytest.fixture(autouse=True)
+def fresh_compiles():
+    """Each shape and set of switches is a compile on a GPU, and Dynamo allows only a few."""
+    torch.compiler.reset()
+
+
 @DEVICES
 def test_it_moves_the_weights_as_torch_muon_does(where):
     """torch's iterates in bf16, and is itself about 2% from the exact iteration."""
@@ -32,8 +38,42 @@ def test_it_moves_the_weights_as_torch_muon_does(where):
     assert max(map(relative_error, train(Muon, where), theirs)) < 0.04
 
 
+def with_switches(weights, **options):
+    return Muon([{"params": weights, "parts": 2}], normuon=True, cautious=True, **options)
+
+
+class WrittenOut(torch.optim.Optimizer):
+    """The same, one half of a weight at a time, as the papers give it."""
+
+    def __init__(self, weights, lr, weight_decay):
+        super().__init__(weights, {"lr": lr, "weight_decay": weight_decay})
+        self.halves = [(w, half, {"momentum": 0, "squares": 0}) for w in weights for half in (0, 1)]
+
+    @torch.no_grad()
+    def step(self):
+        for whole, half, state in self.halves:
+            weight, grad = whole.chunk(2)[half], whole.grad.chunk(2)[half].double()
+            state["momentum"] = 0.95 * state["momentum"] + 0.05 * grad
+            direction = 0.05 * grad + 0.95 * state["momentum"]
+            update = newton_schulz(direction / direction.norm())
+            neurons = update.square().mean(1 if len(weight) >= weight.shape[1] else 0, keepdim=True)
+            state["squares"] = 0.9 * state["squares"] + 0.1 * neurons
+            even = update / state["squares"].sqrt()
+            update = even * update.norm() / even.norm() * 0.2 * max(weight.shape) ** 0.5
+            weight -= self.defaults["lr"] * (update + self.defaults["weight_decay"] * weight * (update * weight >= 0))
+
+
 @DEVICES
-def test_scaled_gradients_and_skipped_steps_leave_no_trace(where):
+def test_split_matrices_normuon_and_cautious_decay_follow_their_formulas(where):
+    """In half precision a few updates near 0 change their sign, and with it whether their weight decays."""
+    ours, written = train(with_switches, where), train(WrittenOut, where)
+    assert max(map(relative_error, ours, written)) < (1e-4 if where == CPU else 0.05)
+    assert min(map(relative_error, ours, train(Muon, where))) > 0.2
+
+
+@DEVICES
+@pytest.mark.parametrize("make", [Muon, with_switches])
+def test_scaled_gradients_and_skipped_steps_leave_no_trace(where, make):
     def disturb(optimizer, weights, step):
         good = [weight.grad for weight in weights]
         for weight in weights:
@@ -44,7 +84,7 @@ def test_scaled_gradients_and_skipped_steps_leave_no_trace(where):
             weight.grad = grad * 4**step
         optimizer.grad_scale, optimizer.found_inf = torch.tensor(4.0**step, device=where), torch.zeros((), device=where)
 
-    torch.testing.assert_close(train(Muon, where, disturb), train(Muon, where), atol=0, rtol=0)
+    torch.testing.assert_close(train(make, where, disturb), train(make, where), atol=0, rtol=0)
 
 
 def newton_schulz(x):

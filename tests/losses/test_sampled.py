@@ -1,0 +1,107 @@
+import math
+
+import pytest
+import torch
+import torch.nn.functional as F
+
+from losses import IGNORE_INDEX, LinearCrossEntropy, cross_entropy, reference_cross_entropy
+from losses.sampled import sample_head
+from tests.accuracy import relative_error
+
+CLASSES, SIZE = 1024, 128
+
+
+def problem(tokens=96, distinct=40, device="cpu"):
+    torch.manual_seed(0)
+    states, weight = torch.randn(tokens, 32, device=device), 0.1 * torch.randn(CLASSES, 32, device=device)
+    targets = 1 + torch.arange(tokens, device=device) % distinct * 3
+    targets[-5:] = IGNORE_INDEX
+    return states.requires_grad_(), weight.requires_grad_(), targets
+
+
+def with_gradients(loss, states, weight, targets):
+    objective = loss(states, weight, targets)[0]
+    return [objective.detach(), *torch.autograd.grad(objective, (states, weight))]
+
+
+def written_out(states, weight, targets, size=SIZE):
+    """The whole head, with no weight on the classes that the same random numbers leave out."""
+    present = torch.isin(torch.arange(len(weight), device=weight.device), targets)
+    m, order = int(present.sum()), torch.rand(len(weight), device=weight.device).masked_fill(present, -1)
+    bias = torch.where(present, 0.0, -1e4)
+    bias[order.topk(size - m).indices] = math.log((len(weight) - m) / (size - m))
+    return reference_cross_entropy(states, weight, targets, 0.01, head=lambda x: x.float() @ weight.T + bias)
+
+
+def test_it_is_the_softmax_over_the_targets_and_the_weighted_draws():
+    results = []
+    for loss in (LinearCrossEntropy(0.01, sampled_softmax=SIZE), written_out):
+        results.append(with_gradients(loss, *problem()))
+    torch.testing.assert_close(*results)
+
+
+def test_the_softmaxs_sum_is_unbiased():
+    states, weight, targets = (each.detach() for each in problem())
+    samples = (sample_head(states, weight, targets, SIZE) for _ in range(400))
+    sums = torch.stack([(sample.states @ sample.weight.T).exp().sum(1) for sample in samples])
+    torch.testing.assert_close(sums.mean(0), (states @ weight.T).exp().sum(1), rtol=0.015, atol=0)
+
+
+def test_scoring_and_a_small_vocabulary_take_every_class():
+    (states, weight, targets), loss = problem(), LinearCrossEntropy(sampled_softmax=SIZE)
+    whole = F.cross_entropy(states @ weight.T, targets)
+    with torch.no_grad():
+        torch.testing.assert_close(loss(states, weight, targets)[1], whole)
+    torch.testing.assert_close(-loss.token_logprobs(states, weight, targets).sum() / 91, whole)
+    torch.testing.assert_close(LinearCrossEntropy(sampled_softmax=CLASSES)(states, weight, targets)[1], whole)
+    assert loss.step_metrics() == {}
+
+
+def test_the_rarest_targets_that_find_no_place_are_counted():
+    (states, weight, targets), loss = problem(tokens=205, distinct=150), LinearCrossEntropy(sampled_softmax=SIZE)
+    dropped = (sample_head(states, weight, targets, SIZE).targets == IGNORE_INDEX)[:200].nonzero().flatten()
+    assert len(dropped) == 22 and dropped.min() >= 50 and dropped.max() < 150  # the others come twice
+    assert loss(states, weight, targets)[0].isfinite()
+    assert [loss.step_metrics()["train/dropped_targets"] for _ in range(2)] == [22, 0]
+
+
+def test_a_large_batch_draws_a_sample_for_each_group(monkeypatch):
+    monkeypatch.setattr(cross_entropy, "GROUP_TOKENS", 103)
+    loss = LinearCrossEntropy(0.01, sampled_softmax=SIZE)
+    states, weight, targets = problem(tokens=206, distinct=150)
+    got = loss(states.view(2, 103, -1), weight, targets.view(2, -1))[0]
+    states, weight, targets = problem(tokens=206, distinct=150)
+    halves = [written_out(x, weight, y)[0] for x, y in zip(states.chunk(2), targets.chunk(2), strict=True)]
+    torch.testing.assert_close(got, (103 * halves[0] + 98 * halves[1]) / 201)
+    assert loss.step_metrics()["train/dropped_targets"] == 0
+
+
+def test_without_a_target_everything_is_zero():
+    states, weight, targets = problem()
+    results = with_gradients(LinearCrossEntropy(sampled_softmax=SIZE), states, weight, targets * 0 + IGNORE_INDEX)
+    assert not any(result.any() for result in results)
+
+
+@pytest.mark.parametrize("size", [0, 100, True, 128.0, "all"])
+def test_a_bad_size_is_refused(size):
+    with pytest.raises(ValueError, match="multiple of 128"):
+        LinearCrossEntropy(sampled_softmax=size)
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize(("fp8", "tolerance"), [(False, 0.01), (True, 0.06)])
+def test_the_kernels_compute_it_without_waiting_for_the_gpu(fp8, tolerance):
+    loss = LinearCrossEntropy(0.01, fp8=fp8, sampled_softmax=SIZE)
+    loss.prepare(torch.device("cuda"), torch.bfloat16)
+
+    def halved(states, *rest):
+        return loss(states.bfloat16(), *rest)
+
+    got, expected = (with_gradients(each, *problem(device="cuda")) for each in (halved, written_out))
+    assert abs(got[0] - expected[0]) < 0.02 and max(map(relative_error, got[1:], expected[1:])) < tolerance
+    inputs = problem(device="cuda")
+    try:
+        torch.cuda.set_sync_debug_mode("error")
+        with_gradients(halved, *inputs), loss.step_metrics()
+    finally:
+        torch.cuda.set_sync_debug_mode("default")
