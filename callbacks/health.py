@@ -6,10 +6,12 @@ import torch
 from torch import Tensor
 
 from capstan.run.base import RunCallback, checked
+from capstan.run.side_jobs import side_job
 from model.probe import probe
 from model.settings import Count
 
 
+@side_job("the health check")
 class Health(RunCallback):
     """Logs under `health/`, every `every_n_steps` and at the last step, on rank 0 and without waiting for the device.
 
@@ -44,9 +46,10 @@ class Health(RunCallback):
     def on_train_batch_end(self, trainer: Any, pl_module: Any, outputs: Any, batch: Any, batch_idx: int) -> None:
         if not self._before:
             return
-        torch._foreach_sub_(self._before, self._weights)
-        metrics = {f"update_norm/{name}": norm for name, norm in self._norms(self._before).items()}
-        self._before = []
+        updates, self._before = self._before, []
+        torch._foreach_sub_(updates, self._weights)
+        metrics = {f"update_norm/{name}": norm for name, norm in self._norms(updates).items()}
+        del updates
         metrics["weight_norm"] = self._norms(self._weights)["all"]
         total = pl_module.step_metrics["grad_norm"]  # free of fp16's loss scale
         metrics |= {f"grad_norm/{name}": share * total for name, share in self._gradient_shares.items()}

@@ -1,78 +1,93 @@
 """metrics.jsonl, the authority on what a run did, and loss.png."""
 
-import json
 import os
 import time
+from collections.abc import Iterable
 from pathlib import Path
-from typing import IO, Any
+from typing import Any
 
 from lightning.pytorch import LightningModule
 
 from capstan.run.base import RunCallback
 from capstan.run.checkpoint_io import atomic_file
-from capstan.run.metrics import Row, to_json
+from capstan.run.logs import append_to_log, continue_log, read_log
+from capstan.run.metrics import Row
+from capstan.run.side_jobs import SideJob, side_job
 from capstan.run.trainer import RunTrainer
 
+FILE = "metrics.jsonl"
+CURVES = {"train/loss": ("training", "-"), "val/loss": ("validation", "o-")}
 _SECONDS_BETWEEN_PLOTS = 300
+_MOST_POINTS = 4000  # of a curve, which has under 800 pixels
 
 
-def read_metrics(folder: Path) -> list[Row]:
-    """A run's rows. A line that a kill cut short is left out."""
-    path, rows = folder / "metrics.jsonl", []
-    for line in path.read_bytes().splitlines() if path.is_file() else []:
-        try:
-            rows.append(json.loads(line))
-        except ValueError:
-            continue
-    return rows
-
-
+@side_job(FILE)
 class LocalMetrics(RunCallback):
-    """Appends each row as it arrives. A resume first drops the rows after its checkpoint, which it will write again."""
+    """Appends each row as it arrives, and draws the plot in the background."""
 
     def __init__(self, plot: bool = True) -> None:
         self.plot = plot
-        self._file: IO[bytes] | None = None
-        self._plotted = time.monotonic()
+        self._curves, self._plots, self._plotted = Curves(), SideJob("loss.png"), time.monotonic()
 
     def on_fit_start(self, trainer: Any, pl_module: LightningModule) -> None:
-        if not trainer.is_global_zero:
-            return
-        run = trainer.folder
-        earlier = read_metrics(run.earlier_folder) if run.earlier_folder else []
-        with atomic_file(run.path / "metrics.jsonl") as file:
-            file.write("".join(to_json(row) for row in earlier if row["step"] <= run.first_step).encode())
-        self._file = (run.path / "metrics.jsonl").open("ab")
+        if trainer.is_global_zero:
+            self._curves.add(continue_log(trainer.folder, FILE))
+            append_to_log(trainer.folder.path / FILE)
 
     def on_row(self, trainer: RunTrainer, row: Row) -> None:
-        assert self._file
-        self._file.write(to_json(row).encode())
-        self._file.flush()
+        self._curves.add([row])
         if self.plot and "val/loss" in row and time.monotonic() - self._plotted > _SECONDS_BETWEEN_PLOTS:
-            plot_losses(trainer.folder.path)
+            self._plots.submit(self._curves.draw, trainer.folder.path)
             self._plotted = time.monotonic()
+        append_to_log(trainer.folder.path / FILE, row)
 
     def on_save_checkpoint(self, trainer: Any, pl_module: LightningModule, checkpoint: dict[str, Any]) -> None:
-        if self._file:
-            os.fsync(self._file.fileno())
+        if trainer.is_global_zero:
+            with (trainer.folder.path / FILE).open("ab") as file:
+                os.fsync(file.fileno())
 
     def on_close(self, trainer: RunTrainer, exit_code: int) -> None:
-        if self._file:
-            self._file.close()
-            if self.plot:
-                plot_losses(trainer.folder.path)
+        if self.plot:
+            self._plots.submit(self._curves.draw, trainer.folder.path)
+            self._plots.finish(60)
+
+
+class Curves:
+    """The losses of a run of any length, in bounded memory: a full curve keeps every second point."""
+
+    def __init__(self) -> None:
+        self.points: dict[str, list[tuple[int, float]]] = {key: [] for key in CURVES}
+        self._seen, self._stride = dict.fromkeys(CURVES, 0), dict.fromkeys(CURVES, 1)
+
+    def add(self, rows: Iterable[Row]) -> None:
+        for row in rows:
+            for key, points in self.points.items():
+                if isinstance(row.get(key), int | float):
+                    if self._seen[key] % self._stride[key] == 0:
+                        points.append((row["step"], row[key]))
+                    self._seen[key] += 1
+                    if len(points) > _MOST_POINTS:
+                        self.points[key], self._stride[key] = points[::2], 2 * self._stride[key]
+
+    def draw(self, folder: Path) -> None:
+        from matplotlib.figure import Figure  # takes most of a second to import
+
+        figure = Figure(figsize=(7, 4), dpi=120, layout="constrained")
+        axes = figure.subplots(subplot_kw={"xlabel": "optimizer step", "ylabel": "cross-entropy (nats per token)"})
+        for key, (label, style) in CURVES.items():
+            points = list(self.points[key])  # training goes on meanwhile
+            axes.plot([step for step, _ in points], [loss for _, loss in points], style, label=label, markersize=4)
+        axes.grid(alpha=0.3)
+        axes.legend()
+        with atomic_file(folder / "loss.png") as file:
+            figure.savefig(file, format="png")
+
+
+def read_metrics(folder: Path) -> list[Row]:
+    return list(read_log(folder / FILE))
 
 
 def plot_losses(folder: Path) -> None:
-    from matplotlib.figure import Figure  # takes most of a second to import
-
-    rows = read_metrics(folder)
-    figure = Figure(figsize=(7, 4), dpi=120, layout="constrained")
-    axes = figure.subplots(subplot_kw={"xlabel": "optimizer step", "ylabel": "cross-entropy (nats per token)"})
-    for key, label, style in (("train/loss", "training", "-"), ("val/loss", "validation", "o-")):
-        points = [row for row in rows if row.get(key) is not None]
-        axes.plot([row["step"] for row in points], [row[key] for row in points], style, label=label, markersize=4)
-    axes.grid(alpha=0.3)
-    axes.legend()
-    with atomic_file(folder / "loss.png") as file:
-        figure.savefig(file, format="png")
+    curves = Curves()
+    curves.add(read_log(folder / FILE))
+    curves.draw(folder)

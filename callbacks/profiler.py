@@ -7,10 +7,12 @@ from torch.profiler import ProfilerActivity, profile
 
 from capstan.refusal import say
 from capstan.run.base import RunCallback, checked
+from capstan.run.side_jobs import side_job
 from capstan.run.trainer import RunTrainer
 from model.settings import Count
 
 
+@side_job("the profiler")
 class Profiler(RunCallback):
     """Traces `steps` steps from `first_step` on (counted from 1) into profile/ in the run folder, on every rank.
 

@@ -1,23 +1,32 @@
 """A progress bar on a terminal, and plain lines in a log file."""
 
 import time
+from collections.abc import Callable
 from datetime import timedelta
+from functools import partial
 from typing import Any
 
 from lightning.pytorch import LightningModule
 from rich.console import Console
 from rich.progress import BarColumn, MofNCompleteColumn, Progress, TextColumn
 
+from capstan.refusal import say
 from capstan.run.base import RunCallback
 from capstan.run.metrics import Row
+from capstan.run.side_jobs import side_job
 from capstan.run.trainer import RunTrainer
 
 _SECONDS_BETWEEN_DRAWS = 1.0  # a draw takes about a millisecond
 _SECONDS_BETWEEN_LINES = 10.0
+_MOST_UNWRITTEN = 1000
 
 
+@side_job("the progress bar")
 class ProgressBar(RunCallback):
-    """Step, loss, tokens/s and the training time left, on stderr. Each validation leaves a line."""
+    """Step, loss, tokens/s and the training time left, on stderr. Each validation leaves a line.
+
+    It writes from its own thread, because a terminal that is paused, or a pipe that nobody empties, blocks a write.
+    """
 
     def __init__(self) -> None:
         self._console = Console(stderr=True, markup=False, emoji=False, highlight=False, soft_wrap=True)
@@ -32,11 +41,9 @@ class ProgressBar(RunCallback):
                 *columns, console=self._console, auto_refresh=False, transient=True, redirect_stdout=False
             )
             self._task = self._bar.add_task(self._status, total=trainer.max_steps, completed=trainer.global_step)
-            self._bar.start()
+            self._show(self._bar.start)
 
     def on_row(self, trainer: RunTrainer, row: Row) -> None:
-        if trainer.requests.received:  # the signal may have ended whatever reads stderr, and the save comes first
-            return
         self._status = f"loss {row['train/loss']:.4f}"
         if speed := row.get("perf/tokens_per_s"):
             left = (trainer.max_steps - row["step"]) * row["tokens"] / row["step"] / speed
@@ -46,13 +53,18 @@ class ProgressBar(RunCallback):
         line = f"step {row['step']}/{trainer.max_steps}  {self._status}"
         if "val/loss" in row:
             bits = f"  {row['val/bits_per_byte']:.4f} bits per byte" if "val/bits_per_byte" in row else ""
-            self._console.print(f"{line}  val loss {row['val/loss']:.4f}{bits}")
+            self._show(self._console.print if self._bar else say, f"{line}  val loss {row['val/loss']:.4f}{bits}")
         elif self._bar is None and self._due(_SECONDS_BETWEEN_LINES):
-            self._console.print(line)
+            self._show(say, line)
 
     def on_step_end(self, trainer: RunTrainer) -> None:
         if self._bar is not None and self._due(_SECONDS_BETWEEN_DRAWS):
-            self._bar.update(self._task, completed=trainer.global_step, description=self._status, refresh=True)
+            state: Any = {"completed": trainer.global_step, "description": self._status, "refresh": True}
+            self._show(partial(self._bar.update, self._task, **state))
+
+    def _show(self, write: Callable[..., None], *text: str) -> None:
+        if self.job.backlog < _MOST_UNWRITTEN:
+            self.job.submit(write, *text)
 
     def _due(self, seconds: float) -> bool:
         if time.monotonic() - self._shown < seconds:
@@ -60,9 +72,7 @@ class ProgressBar(RunCallback):
         self._shown = time.monotonic()
         return True
 
-    def on_train_end(self, trainer: Any, pl_module: LightningModule) -> None:
-        if self._bar is not None:
-            self._bar.stop()
-
     def on_close(self, trainer: RunTrainer, exit_code: int) -> None:
-        self.on_train_end(trainer, trainer.module)
+        if self._bar is not None:
+            self.job.submit(self._bar.stop)
+        self.job.finish(5)

@@ -1,14 +1,16 @@
 """Continue fixed prompts as the run goes, into samples.jsonl and W&B, and print one at the end."""
 
-import json
+from collections.abc import Mapping
 from typing import Annotated, Any
 
 from lightning.pytorch import LightningModule
+from torch import Tensor
 
 from callbacks.weights_and_biases import WeightsAndBiases
 from capstan.refusal import Refusal, say
 from capstan.run.base import RunCallback, require
-from capstan.run.metrics import to_json
+from capstan.run.logs import append_to_log, continue_log
+from capstan.run.side_jobs import side_job
 from capstan.run.trainer import RunTrainer
 from model import SettingError
 from model.generation import Sampling, continuation_text, generate, plain_decoder
@@ -19,11 +21,13 @@ COLUMNS = ["step", "prompt", "continuation"]
 Prompts = Annotated[list[str], Rule("""a list of texts in quotes, such as '["Once, ","1984"]'""")]
 
 
+@side_job("sampling")
 class Samples(RunCallback):
     """Samples on rank 0 every `every_n_steps` and at the last step, as `capstan generate` would with these settings.
 
     It runs a plain twin of the decoder on the same weights and draws from its own random streams, so training's
-    compiled code, mode and random state are not touched.
+    compiled code, mode and random state are not touched. Where other ranks would wait for it, it samples in the
+    background, from a copy of the weights on the CPU.
     """
 
     def __init__(
@@ -46,40 +50,45 @@ class Samples(RunCallback):
         self.rows: list[dict[str, Any]] = []
 
     def on_fit_start(self, trainer: Any, pl_module: LightningModule) -> None:
-        run = trainer.folder
-        if trainer.is_global_zero and run.earlier_folder and (earlier := run.earlier_folder / FILE).is_file():
-            rows = map(json.loads, earlier.read_bytes().splitlines())
-            self.rows = [row for row in rows if row["step"] <= run.first_step]  # the later ones will come again
+        if trainer.is_global_zero:
+            self.rows = [row for row in continue_log(trainer.folder, FILE) if row.keys() >= set(COLUMNS)]
 
     def on_step_end(self, trainer: RunTrainer) -> None:
-        due = trainer.at_last_step or (self.every_n_steps and trainer.global_step % self.every_n_steps == 0)
+        step, decoder = trainer.global_step, trainer.module.decoder
+        due = trainer.at_last_step or (self.every_n_steps and step % self.every_n_steps == 0)
         if not (due and self.prompts and trainer.is_global_zero):
             return
         trainer.paused = True
-        self.rows += self._sample(trainer)
-        trainer.folder.write(FILE, "".join(map(to_json, self.rows)))
-        for callback in trainer.callbacks:  # type: ignore[attr-defined]
+        weights = decoder.state_dict()
+        if trainer.at_last_step or trainer.world_size == 1:
+            self.job.finish()
+            self._sample(trainer, step, weights)
+        elif self.job.backlog:
+            say(f"Leaving out the samples of step {step}, since earlier ones are not done.")
+        else:
+            self.job.submit(self._sample, trainer, step, {name: t.to("cpu", copy=True) for name, t in weights.items()})
+
+    def _sample(self, trainer: RunTrainer, step: int, weights: Mapping[str, Tensor]) -> None:
+        tokenizer = trainer.datamodule.tokenizer
+        prompts = [[tokenizer.end_of_text, *tokenizer.encode(prompt)] for prompt in self.prompts]
+        weights = {name: t.cpu() if t.is_mps else t for name, t in weights.items()}  # sampling needs fp64
+        twin = plain_decoder(trainer.module.decoder.config, weights)
+        continuations = generate(twin, prompts, tokenizer.end_of_text, self.sampling)
+        rows = [
+            {"step": step, "prompt": text, "continuation": continuation_text(tokenizer.decode, ids[1:], new)}
+            for text, ids, new in zip(self.prompts, prompts, continuations, strict=True)
+        ]
+        self.rows += rows
+        append_to_log(trainer.folder.path / FILE, *rows)
+        for callback in trainer.callbacks:
             if isinstance(callback, WeightsAndBiases):
                 import wandb
 
                 table = wandb.Table(columns=[*COLUMNS], data=[[row[key] for key in COLUMNS] for row in self.rows])
-                callback.log_values({"step": trainer.global_step, "samples": table})
-
-    def _sample(self, trainer: Any) -> list[dict[str, Any]]:
-        decoder, tokenizer = trainer.module.decoder, trainer.datamodule.tokenizer
-        prompts = [[tokenizer.end_of_text, *tokenizer.encode(prompt)] for prompt in self.prompts]
-        twin = plain_decoder(decoder.config, decoder.state_dict())
-        continuations = generate(twin, prompts, tokenizer.end_of_text, self.sampling)
-        return [
-            {
-                "step": trainer.global_step,
-                "prompt": text,
-                "continuation": continuation_text(tokenizer.decode, ids[1:], new),
-            }
-            for text, ids, new in zip(self.prompts, prompts, continuations, strict=True)
-        ]
+                callback.log_values({"step": step, "samples": table})
 
     def on_close(self, trainer: RunTrainer, exit_code: int) -> None:
+        self.job.finish(30)
         latest = [row for row in self.rows if row["step"] == trainer.global_step]
         if exit_code == 0 and latest:
             say(f"Sample: {latest[0]['prompt'] + latest[0]['continuation']!r}")

@@ -2,27 +2,30 @@
 
 import importlib.util
 import secrets
-import sys
+from contextlib import suppress
 from typing import Any, Literal
 
 from lightning.pytorch import LightningModule
 
-from capstan.refusal import Refusal
+from capstan.refusal import Refusal, say
 from capstan.run.base import RunCallback, require
 from capstan.run.metrics import Row
+from capstan.run.side_jobs import side_job
 from capstan.run.trainer import RunTrainer
+from data.errors import first_line
 
 
+@side_job("W&B")
 class WeightsAndBiases(RunCallback):
     """One W&B run per training run, continued by a resume and closed with the exit code.
 
     Rows are plotted against their `step` key. W&B's own step counter only goes up, and would drop the steps that a
-    resume repeats.
+    resume repeats. A setting left at None follows W&B's own, such as WANDB_PROJECT.
     """
 
     def __init__(
         self,
-        project: str = "capstan",
+        project: str | None = None,
         entity: str | None = None,
         name: str | None = None,
         group: str | None = None,
@@ -35,34 +38,42 @@ class WeightsAndBiases(RunCallback):
         require("logger.mode", mode, Literal["online", "offline", "disabled"] | None)
         named = {"project": project, "entity": entity, "name": name, "group": group}
         self._options: dict[str, Any] = {key: str(value) for key, value in named.items() if value is not None}
-        self._options["tags"] = [str(tag) for tag in (tags if isinstance(tags, list) else [tags]) if tag is not None]
+        if tags := [str(tag) for tag in (tags if isinstance(tags, list) else [tags]) if tag is not None]:
+            self._options["tags"] = tags
         self.mode, self.timeout = mode, timeout
         self.id: str | None = None
         self.run: Any = None
-        self._earlier_name: str | None = None
+        self._earlier: dict[str, Any] = {}  # the state in the checkpoint
+        self._sent = 0  # W&B's own counter
 
     def on_fit_start(self, trainer: Any, pl_module: LightningModule) -> None:
         if not trainer.is_global_zero:
             return
         import wandb
 
-        # A sweep can resume one checkpoint into many folders. Each of its jobs has a name of its own.
-        renamed = not trainer.folder.in_place and self._options.get("name") not in (None, self._earlier_name)
-        if self.id is None or trainer.folder.branch or renamed:
+        # A sweep can resume one checkpoint into many folders. Its jobs have names or a group of their own.
+        renamed = any(self._options.get(key) not in (None, self._earlier.get(key)) for key in ("name", "group"))
+        if self.id is None or trainer.folder.branch or (renamed and not trainer.folder.in_place):
             self.id = secrets.token_hex(4)
+        else:  # one more, for a table of samples sent after the checkpoint
+            self._sent = self._earlier.get("sent", trainer.folder.first_step) + 1
         try:
             note = self._start(wandb, trainer)
         except (wandb.errors.UsageError, ValueError) as error:
             raise Refusal(f"W&B cannot start: {error}\nCheck the logger.* settings, or set logger=none.") from error
+        self.id = self.run.id  # a W&B sweep keeps its own
         self.run.define_metric("step")
         self.run.define_metric("*", step_metric="step")
         self.run.summary["paths"] = trainer.module.paths
-        print(f"W&B: {note}", file=sys.stderr, flush=True)
+        say(f"W&B: {note}")
 
     def _start(self, wandb: Any, trainer: RunTrainer) -> str:
-        def start(mode: str, run_id: str | None = self.id) -> Any:
+        theirs = wandb.setup().settings
+        defaults = {"project": theirs.project or "capstan", "name": theirs.run_name or trainer.folder.path.name}
+
+        def start(mode: str, run_id: str | None = theirs.run_id or self.id) -> Any:
             return wandb.init(
-                **{"name": trainer.folder.path.name, **self._options},
+                **(defaults | self._options),
                 id=run_id,
                 dir=trainer.folder.path,
                 config=trainer.folder.config,
@@ -73,15 +84,18 @@ class WeightsAndBiases(RunCallback):
                 ),
             )
 
-        mode, reason = self.mode or wandb.setup().settings.mode, ""
-        if mode == "online" and not wandb.login(prompt=False, verify=False):
-            mode, reason = "offline", "no login found, so "
+        mode, reason = self.mode or theirs.mode, ""
+        try:
+            if mode == "online" and not wandb.login(prompt=False, verify=False):
+                mode, reason = "offline", "no login found, so "
+        except wandb.errors.AuthenticationError as error:
+            mode, reason = "offline", f"the API key is not valid ({first_line(error)}), so "
         if mode == "online":
             try:
                 self.run = start(mode)
                 return self.run.url
             except wandb.errors.CommError as error:
-                mode, reason = "offline", f"could not connect ({str(error).splitlines()[0]}), so "
+                mode, reason = "offline", f"could not connect ({first_line(error)}), so "
                 self.run = start(mode, secrets.token_hex(4))  # the client still holds the id of the failed attempt
         else:
             self.run = start(mode)
@@ -94,20 +108,29 @@ class WeightsAndBiases(RunCallback):
 
     def log_values(self, values: dict[str, Any]) -> None:
         """Send `step` and anything that W&B can log, such as a table. On rank 0."""
-        if self.run is None:
-            return
-        try:
-            self.run.log(dict(values))
-        except Exception as error:  # a scheduler's signal ends W&B's helper process too; the run must still be saved
-            self.run = None
-            print(f"Warning: W&B stopped working ({error!r}). The run goes on without it.", file=sys.stderr)
+        if self.run is not None and not self.job.failed:
+            counter = {"step": self._sent, "commit": True} if self.run.offline else {}  # online, the server counts on
+            self.job.submit(self.run.log, dict(values), **counter)
+            self._sent += 1
 
     def on_close(self, trainer: RunTrainer, exit_code: int) -> None:
         if self.run is not None:
+            self.job.submit(self._finish, exit_code)
+            if not self.job.finish(self.timeout + 10):
+                raise TimeoutError("it does not answer, and may lack the last rows")
+
+    def _finish(self, exit_code: int) -> None:
+        import wandb
+
+        try:
             self.run.finish(exit_code=exit_code)
+        except Exception:  # a scheduler's signal ends W&B's helper process too
+            with suppress(Exception, SystemExit):
+                wandb.teardown(exit_code)  # or it fails again at exit, with a traceback
+            raise
 
     def state_dict(self) -> dict[str, Any]:
-        return {"id": self.id, "name": self._options.get("name")}
+        return {"id": self.id, "sent": self._sent} | {key: self._options.get(key) for key in ("name", "group")}
 
     def load_state_dict(self, state_dict: dict[str, Any]) -> None:
-        self.id, self._earlier_name = state_dict["id"], state_dict["name"]
+        self.id, self._earlier = state_dict["id"], state_dict

@@ -6,6 +6,7 @@ import signal
 import sys
 from importlib import import_module
 
+import capstan.run  # noqa: F401  (refuses Windows)
 from capstan.config import RECIPE, use_recipe
 from capstan.refusal import Refusal, refusals
 

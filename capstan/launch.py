@@ -19,7 +19,7 @@ from pathlib import Path
 from hydra.core.hydra_config import HydraConfig
 from hydra.errors import CompactHydraException
 from hydra.types import RunMode
-from omegaconf import DictConfig
+from omegaconf import DictConfig, OmegaConf
 
 from capstan.recipe import use_recipe
 from capstan.refusal import refusals, say
@@ -55,12 +55,20 @@ def launch(main: Callable[[], object]) -> None:
 def run_job(train: Callable[[DictConfig, Sequence[str]], float], cfg: DictConfig, script: str) -> float:
     """Train one config and return its validation loss."""
     if HydraConfig.get().mode == RunMode.MULTIRUN:
-        return _run_child(script, logs=bool(cfg.get("logger")))
+        return _run_child(script, _unnamed(cfg))
     with refusals():
         return train(cfg, [sys.executable, *sys.argv])
 
 
-def _run_child(script: str, logs: bool) -> float:
+def _unnamed(cfg: DictConfig) -> list[str]:
+    """Which of W&B's `name` and `group` the user has left to the sweep."""
+    if not str(OmegaConf.select(cfg, "logger._target_")).endswith(".WeightsAndBiases"):
+        return []
+    variables = {"name": "WANDB_NAME", "group": "WANDB_RUN_GROUP"}
+    return [key for key, variable in variables.items() if cfg.logger.get(key) is None and not os.environ.get(variable)]
+
+
+def _run_child(script: str, unnamed: Sequence[str]) -> float:
     hydra = HydraConfig.get()
     folder = Path(hydra.runtime.output_dir)
     overrides = [override for override in hydra.overrides.task if not override.startswith("run_dir=")]
@@ -72,12 +80,10 @@ def _run_child(script: str, logs: bool) -> float:
         if source.provider == "main" and Path(source.path) != Path(script).resolve().with_name("configs"):
             command.append(f"--config-path={source.path}")
     command += [*overrides, text_override("run_dir", folder), "hydra.mode=RUN"]
-    if logs:
-        command.append(text_override("logger.name", name))
-        if not any(override.startswith("logger.group=") for override in overrides):
-            command.append(text_override("logger.group", folder.parent.name))
+    command += [text_override(f"++logger.{key}", name if key == "name" else folder.parent.name) for key in unnamed]
 
-    code, stop = _wait_and_forward_signals(command, {**os.environ, _PARENT: str(os.getpid())})
+    environment = {key: value for key, value in os.environ.items() if key != "WANDB_RUN_ID"}  # one W&B run a job
+    code, stop = _wait_and_forward_signals(command, environment | {_PARENT: str(os.getpid())})
     if stop:
         again = [argument for argument in sys.argv if not argument.startswith(("run_dir=", "resume="))]
         again = [sys.executable, *again, text_override("run_dir", folder.parent), "resume=auto"]

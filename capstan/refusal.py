@@ -1,10 +1,11 @@
 """Turn a user's mistake into a few lines on stderr and a non-zero exit."""
 
+import os
 import sys
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from types import SimpleNamespace
-from typing import Any
+from typing import Any, TextIO
 
 from attrs import validators as check
 from hydra.errors import CompactHydraException, OverrideParseException
@@ -44,6 +45,11 @@ def require_integer(key: str, value: Any, least: int = 1) -> None:
         raise Refusal(f"{key} must be a whole number, {least} or more, not {value!r}.") from None
 
 
-def say(message: str) -> None:
-    """Progress goes to stderr. Standard output is for the result."""
-    print(message, file=sys.stderr, flush=True)
+def say(message: str, file: TextIO | None = None) -> None:
+    """Progress goes to stderr; standard output is for the result. If nobody reads it any more, the work goes on."""
+    file = file or sys.stderr
+    try:
+        print(message, file=file, flush=True)
+    except OSError:  # later writes, and Python's flush at exit, must not fail too
+        with suppress(OSError):
+            os.dup2(os.open(os.devnull, os.O_WRONLY), file.fileno())

@@ -153,16 +153,20 @@ class LanguageModel(LightningModule):
         torch.default_generator.manual_seed(seed)  # torch.manual_seed would visit every backend and every GPU
         if self.device.type == "cuda":
             torch.cuda.default_generators[self.device.index].manual_seed(seed)
+        elif self.device.type == "mps":
+            torch.mps.manual_seed(seed)
 
     def on_validation_epoch_start(self) -> None:
         # Per source: summed cross-entropy in nats, and targets.
-        self._sums = torch.zeros(len(self.valid_bytes), 2, dtype=torch.float64, device=self.device)
+        device = "cpu" if self.device.type == "mps" else self.device  # Apple GPUs have no fp64
+        self._sums = torch.zeros(len(self.valid_bytes), 2, dtype=torch.float64, device=device)
 
     def validation_step(self, batch: dict[str, Tensor]) -> None:
         states = self.decoder(batch["inputs"], batch["document_ids"], alone=True)
         logprobs = self.loss.token_logprobs(states, self.decoder.head_weight, batch["targets"])
-        sums = torch.stack((-logprobs.double().sum(1), (batch["targets"] >= 0).double().sum(1)), dim=1)
-        self._sums.index_add_(0, batch["source"], sums)
+        logprobs, targets, source = (t.to(self._sums.device) for t in (logprobs, batch["targets"], batch["source"]))
+        sums = torch.stack((-logprobs.double().sum(1), (targets >= 0).double().sum(1)), dim=1)
+        self._sums.index_add_(0, source, sums)
 
     def on_validation_epoch_end(self) -> None:
         if self.trainer.sanity_checking:

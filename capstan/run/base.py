@@ -9,6 +9,7 @@ from lightning.pytorch import Callback
 
 from capstan.refusal import Refusal
 from capstan.run.metrics import Row
+from capstan.run.side_jobs import SideJob
 from model import settings
 
 Init = TypeVar("Init", bound=Callable[..., None])
@@ -16,6 +17,8 @@ Init = TypeVar("Init", bound=Callable[..., None])
 
 class RunCallback(Callback):
     """`trainer` is a `RunTrainer`. Plain Lightning callbacks work beside it."""
+
+    job: SideJob  # of a class marked `@side_job`
 
     def on_step_end(self, trainer: Any) -> None:
         """On every rank, after an optimizer step and any validation that follows it."""

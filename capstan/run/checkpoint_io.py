@@ -1,5 +1,6 @@
 """Write checkpoints atomically, and read them without running any code from them."""
 
+import itertools
 import os
 import pickle
 import re
@@ -57,6 +58,12 @@ def link(source: Path, path: Path) -> None:
             shutil.copyfileobj(original, copy)
     else:
         partial.replace(path)
+
+
+def set_aside(path: Path) -> Path:
+    """Make room for a new file of this name: metrics.jsonl becomes metrics.1.jsonl, or the next free number."""
+    names = (path.with_suffix(f".{number}{path.suffix}") for number in itertools.count(1))
+    return path.rename(next(name for name in names if not name.exists()))
 
 
 def write_checkpoint(checkpoint: dict[str, Any], path: Path) -> None:

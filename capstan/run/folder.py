@@ -14,11 +14,14 @@ import torch
 from omegaconf import OmegaConf
 
 from capstan.refusal import Refusal, say
-from capstan.run.checkpoint_io import FORMAT_VERSION, atomic_file
+from capstan.run.checkpoint_io import FORMAT_VERSION, atomic_file, set_aside
 from capstan.run.code import code_record, write_diff
 from capstan.run.metrics import Row, to_json
-from capstan.text import escape, text_override
+from capstan.run.ranks import require_agreement
+from capstan.text import escape, flatten, text_override
 from data.batches import split_step
+
+_FILES = ("config.yaml", "tokenizer.json", "summary.json", "metrics.jsonl", "samples.jsonl", "loss.png")
 
 
 class RunFolder:
@@ -68,7 +71,7 @@ class RunFolder:
                 self._lock.close()
 
     def settle(self, trainer: Any) -> None:
-        """Rank 0 tells the others its folder, since their clocks may have named another."""
+        """The ranks compare notes, and take rank 0's folder: their clocks may have named another."""
         if self.resumed:
             record = self.resumed["capstan"]
             self.first_step = self.saved_step = self.resumed["global_step"]
@@ -77,14 +80,13 @@ class RunFolder:
         self.code = code_record(trainer.module.decoder.config)
         if trainer.is_global_zero and not self._lock:
             self._claim()
-        path, first_step = trainer.strategy.broadcast((str(self.path), self.first_step))
-        if first_step != self.first_step:
-            raise Refusal(
-                f"Rank {trainer.global_rank} would start at step {self.first_step}, and rank 0 at {first_step}.\n"
-                "Put run_dir on a file system that all nodes share."
-            )
-        self.path = Path(path)
-        self.config = self.config | {"run_dir": path}
+        data = trainer.datamodule
+        view = flatten({"data": data.identity(), **{group: self.config[group] for group in ("model", "loss", "optim")}})
+        view |= {"validation": data.valid_identity(), "data.batch_size": data.batch_size, "steps": trainer.max_steps}
+        views, paths = zip(*trainer.requests.gather((view | {"step": self.first_step}, self.path)), strict=True)
+        require_agreement(views)
+        self.path = paths[0]
+        self.config = self.config | {"run_dir": str(self.path)}
 
     def _claim(self) -> None:
         try:
@@ -110,6 +112,9 @@ class RunFolder:
             self.notes.append("This file system has no locks, so nothing keeps a second process out of this folder.")
 
     def open(self, trainer: Any) -> None:
+        for name in () if self.in_place else _FILES:
+            if (self.path / name).is_file() and (self.path / name).stat().st_size:
+                self.notes.append(f"The {name} that was in this folder is now {set_aside(self.path / name).name}.")
         self.write("config.yaml", OmegaConf.to_yaml(escape(self.config)))
         if tokenizer := trainer.datamodule.tokenizer.state().get("json"):
             self.write("tokenizer.json", tokenizer)
@@ -125,7 +130,9 @@ class RunFolder:
         module, data, steps = trainer.module, trainer.datamodule, trainer.max_steps
         sequences, length = data.global_batch_size, data.seq_len
         micro_batches, _ = split_step(sequences, data.batch_size, trainer.world_size)
-        device = torch.cuda.get_device_name(module.device) if module.device.type == "cuda" else "CPU"
+        device = (
+            torch.cuda.get_device_name(module.device) if module.device.type == "cuda" else module.device.type.upper()
+        )
         dtype = str(module.compute_dtype).removeprefix("torch.")
         compiled = "compiled" if module.decoder.config.compile else "not compiled"
         lines = {
@@ -166,17 +173,6 @@ class RunFolder:
             "code": self.code,
         }
         self.write("summary.json", to_json(summary, indent=2))
-
-    def close(self, trainer: Any, exit_code: int) -> None:
-        try:
-            self.write_summary(trainer, {0: "finished", 1: "failed"}.get(exit_code, "stopped"))
-        finally:
-            if self._lock:
-                self._lock.close()
-        if exit_code == 0:
-            keys = [key for key in ("train/loss", "val/loss", "val/bits_per_byte") if key in self.latest]
-            figures = ", ".join(f"{key} {self.latest[key]:.4f}" for key in keys)
-            print(f"Finished at step {trainer.global_step} with {figures}: {self.path}", flush=True)
 
     def how_to_resume(self) -> str:
         if not self.saved_step:

@@ -43,6 +43,14 @@ class StepRequests:
             flags = shared.tolist()
         self.signal, self.save = flags[0], bool(flags[1])
 
+    def gather(self, value: Any) -> list[Any]:
+        """Every rank's `value`, on every rank."""
+        if self._group is None:
+            return [value]
+        values = [None] * dist.get_world_size()
+        dist.all_gather_object(values, value, self._group)
+        return values
+
     def barrier(self) -> None:
         if self._group is not None:
             dist.barrier(self._group)

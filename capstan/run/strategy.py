@@ -17,7 +17,7 @@ from lightning.pytorch.plugins.environments import (
 from lightning.pytorch.strategies import DDPStrategy, SingleDeviceStrategy, Strategy
 from lightning.pytorch.utilities.exceptions import MisconfigurationException
 
-from capstan.refusal import Refusal
+from capstan.refusal import Refusal, say
 from capstan.run.base import require
 from capstan.run.internals import MainStreamDDP, forks_ranks
 from model.hardware import DTYPES
@@ -54,7 +54,7 @@ def choose_hardware(trainer: Mapping[str, Any]) -> Hardware:
     precision = _PRECISION_ALIASES.get(str(trainer["precision"]), str(trainer["precision"]))
     accelerator, devices, nodes = trainer["accelerator"], trainer["devices"], trainer["num_nodes"]
     require("trainer.precision", precision, Literal[*DTYPES])
-    require("trainer.accelerator", accelerator, Literal["auto", "cpu", "cuda", "gpu"])
+    require("trainer.accelerator", accelerator, Literal["auto", "cpu", "cuda", "gpu", "mps"])
     require("trainer.num_nodes", nodes, Count)
     environment = _cluster_environment()
 
@@ -63,6 +63,14 @@ def choose_hardware(trainer: Mapping[str, Any]) -> Hardware:
         require("trainer.devices", devices, Count)
         _check_ranks(environment, devices, nodes)
         return Hardware(torch.device("cpu"), DTYPES[precision], devices, environment, nodes)
+
+    if accelerator == "mps":
+        if not torch.backends.mps.is_available():
+            raise Refusal("trainer.accelerator=mps needs an Apple GPU, and there is none. Choose from auto, cpu, cuda.")
+        if devices not in (1, "auto") or nodes > 1:
+            raise Refusal("trainer.accelerator=mps takes one device. Set trainer.devices=1 trainer.num_nodes=1.")
+        say("Warning: Apple GPUs are untried. The run takes the plain PyTorch backends.")
+        return Hardware(torch.device("mps", 0), DTYPES[precision], 1, environment)
 
     if not torch.cuda.is_available():
         raise Refusal(

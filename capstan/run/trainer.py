@@ -4,14 +4,14 @@ import atexit
 import math
 import os
 import signal
+import sys
 import time
-from collections.abc import Mapping, Sequence
-from contextlib import ExitStack
+from collections.abc import Callable, Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
 from lightning.pytorch import Callback, LightningDataModule, LightningModule
-from lightning.pytorch.callbacks import Checkpoint, ProgressBar
+from lightning.pytorch.callbacks import Checkpoint, ProgressBar, Timer
 from lightning.pytorch.loggers import Logger
 from lightning.pytorch.plugins import CheckpointIO
 from lightning.pytorch.plugins.environments import ClusterEnvironment
@@ -24,6 +24,8 @@ from capstan.run.failures import explain, require_progress
 from capstan.run.folder import RunFolder
 from capstan.run.internals import StepTrainer
 from capstan.run.metrics import MetricQueue, Row
+from capstan.run.ranks import Children
+from capstan.run.side_jobs import SideJob
 from capstan.run.stop import StepRequests, Stopped
 from capstan.run.strategy import choose_strategy
 from model.module import LanguageModel
@@ -32,6 +34,7 @@ from model.module import LanguageModel
 class RunTrainer(StepTrainer):
     """After each step: validate if due, close the step's row of metrics, agree on stopping, then save."""
 
+    callbacks: list[Callback]
     datamodule: Any
 
     def __init__(
@@ -45,6 +48,7 @@ class RunTrainer(StepTrainer):
         **arguments: Any,
     ) -> None:
         self.folder, self.metrics, self.requests = folder, MetricQueue(), StepRequests()
+        self.children, self._summaries = Children(), SideJob("summary.json")
         self.save_after = math.inf  # time.monotonic() at which a checkpoint is due on rank 0's clock
         self.validated = False  # at this step
         self.paused = False  # since the last step: validation or a checkpoint took time that is not training
@@ -96,7 +100,7 @@ class RunTrainer(StepTrainer):
             self.metrics.close_row(step, module.step_metrics, module.device)
         self.deliver_rows(wait=self.validated or self.at_last_step)
         if self.validated and self.is_global_zero:
-            self.folder.write_summary(self)
+            self._summaries.call(self.folder.write_summary, self)
         self.requests.agree(save=self.is_global_zero and time.monotonic() >= self.save_after)
         for callback in self._hooks:
             callback.on_step_end(self)
@@ -119,38 +123,54 @@ class RunTrainer(StepTrainer):
 
     def send_to_loggers(self, row: Row) -> None:
         values = {key: value for key, value in row.items() if key != "step" and key not in self.metrics.sent_to_all}
+        self.each_logger(lambda logger: logger.log_metrics(values, step=row["step"]))
+        self.each_logger(lambda logger: logger.save())
+
+    def each_logger(self, action: Callable[[Logger], None]) -> None:
+        """One that fails is dropped, since Lightning would call it too."""
         for logger in self.loggers[:-1]:
-            logger.log_metrics(values, step=row["step"])
-            logger.save()
+            job = SideJob(type(logger).__name__)
+            job.call(action, logger)
+            if job.failed:
+                self.loggers.remove(logger)
 
     def save_checkpoint(self, filepath: Any, weights_only: bool | None = False, storage_options: Any = None) -> None:
         self.paused = True
         self.deliver_rows(wait=True)  # so that metrics.jsonl is never behind a checkpoint
         super().save_checkpoint(filepath, weights_only, storage_options)
 
+    def abandon(self, reason: str) -> None:
+        """From another thread, just before it ends this process."""
+        say(f"Error: {reason}\n{self.folder.how_to_resume()}")
+        self.folder.write_summary(self, "failed")
+
     def _close(self, exit_code: int) -> None:
-        children, orderly = self.take_children(), exit_code != 1
-        if not orderly:
-            for child in children:
-                child.kill()
-            if self.world_size > 1:  # NCCL's own exit handler would wait for collectives that never finish
-                atexit.register(os._exit, 1)
-        try:
-            if self.is_global_zero and self.folder.is_open:
-                with ExitStack() as stack:  # runs them all, last added first, even if one fails
-                    stack.callback(self.folder.close, self, exit_code)
-                    for callback in reversed(self._hooks):
-                        stack.callback(callback.on_close, self, exit_code)
-        except OSError as error:
-            say(f"Warning: could not finish writing {self.folder.path}: {error}")
-        if self.is_global_zero and exit_code > 1:
-            name = signal.Signals(self.requests.signal).name
-            say(f"Stopped by {name} at step {self.global_step}. {self.folder.how_to_resume()}")
+        orderly = exit_code != 1
+        self.children.close(kill=not orderly)
+        if not orderly and self.world_size > 1:  # NCCL's own exit handler would wait for collectives that never finish
+            atexit.register(os._exit, 1)
+        if self.is_global_zero and self.folder.is_open:
+            self._report(exit_code)
         if orderly:
             self.requests.barrier()  # torchrun and srun end all ranks once one has exited non-zero
-        for child in children:
-            child.wait()
+        self.children.wait()
         self.requests.close()
+
+    def _report(self, exit_code: int) -> None:
+        folder, step = self.folder, self.global_step
+        cause = signal.Signals(self.requests.signal).name if exit_code > 1 else None
+        left = [timer.time_remaining() for timer in self.callbacks if isinstance(timer, Timer)]
+        if exit_code == 0 and step < self.max_steps and any(time is not None and time <= 0 for time in left):
+            cause = "its time limit"
+        self._summaries.call(folder.write_summary, self, "stopped" if cause else "failed" if exit_code else "finished")
+        for callback in self._hooks:
+            SideJob(f"closing {type(callback).__name__}").call(callback.on_close, self, exit_code)
+        if cause:
+            say(f"Stopped by {cause} at step {step}. {folder.how_to_resume()}")
+        elif exit_code == 0:
+            keys = [key for key in ("train/loss", "val/loss", "val/bits_per_byte") if key in folder.latest]
+            figures = ", ".join(f"{key} {folder.latest[key]:.4f}" for key in keys)
+            say(f"Finished at step {step} with {figures}: {folder.path}", sys.stdout)
 
 
 class _Setup(Callback):
@@ -158,14 +178,15 @@ class _Setup(Callback):
 
     def setup(self, trainer: Any, pl_module: LightningModule, stage: str) -> None:
         trainer.requests.listen()
+        trainer.children = Children(trainer.take_children())
+        trainer.children.watch(trainer.abandon)
         trainer.folder.settle(trainer)
         trainer.set_root_dir(str(trainer.folder.path))
 
     def on_fit_start(self, trainer: Any, pl_module: LightningModule) -> None:
         if trainer.is_global_zero:
             trainer.folder.open(trainer)
-            for logger in trainer.loggers:
-                logger.log_hyperparams(trainer.folder.config)
+            trainer.each_logger(lambda logger: logger.log_hyperparams(trainer.folder.config))
 
     def on_validation_end(self, trainer: Any, pl_module: Any) -> None:
         if not trainer.sanity_checking:
@@ -180,6 +201,8 @@ class _Setup(Callback):
         # The step is all the position there is. Lightning's loop state would replay a validation, and ties the file
         # to Lightning's release.
         checkpoint.pop("loops", None)
+        for timer in (callback for callback in trainer.callbacks if isinstance(callback, Timer)):
+            checkpoint.get("callbacks", {}).pop(timer.state_key, None)  # each process has the whole time again
         trainer.start_at(checkpoint["global_step"])
 
 

@@ -1,5 +1,5 @@
 # Lightning's own arguments. Add others with a plus: +trainer.max_time=00:04:00:00
-accelerator: auto # cpu | cuda | auto
+accelerator: auto # cpu | cuda | auto | mps (untried)
 devices: 1 # on each node: a count, a list of GPU indices, or auto for all
 num_nodes: 1
 strategy: auto # DDP when there are several ranks

@@ -1,5 +1,7 @@
 import json
 import random
+import select
+import socket
 
 import pytest
 import torch
@@ -37,3 +39,17 @@ def runner(base_overrides, tmp_path):
     yield runner
     runner.kill_all()
     torch.set_num_threads(threads)
+
+
+@pytest.fixture
+def without_login(runner):
+    """W&B's default mode with no key anywhere. Its server is a socket of ours, which must see no connection."""
+    with socket.create_server(("127.0.0.1", 0)) as server:
+        yield {
+            "WANDB_MODE": "online",
+            "WANDB_API_KEY": "",
+            "WANDB_BASE_URL": f"http://127.0.0.1:{server.getsockname()[1]}",
+            "NETRC": str(runner.folder / "netrc"),
+            "WANDB_CONFIG_DIR": str(runner.folder / "wandb-config"),
+        }
+        assert not select.select([server], [], [], 0)[0]

@@ -3,10 +3,13 @@
 import math
 import os
 import resource
+import threading
 import time
+from contextlib import suppress
 
 import torch
 from lightning.pytorch import Callback
+from lightning.pytorch.loggers import CSVLogger
 
 
 class AtStep(Callback):
@@ -130,3 +133,57 @@ class Strict(Callback):
 
     def on_exception(self, trainer, module, exception):
         self.on_train_end(trainer, module)
+
+
+class KillWandb(Callback):
+    """Ends W&B's helper process after the last step."""
+
+    def on_train_end(self, trainer, module):
+        import psutil  # here, so that the GPU tests run without it
+
+        for child in psutil.Process().children():
+            if "wandb" in child.name():
+                child.kill()
+
+
+class CloseStderr(AtStep):
+    """As when the program that reads a run's output ends; with `full`, as when it stops reading."""
+
+    full = False
+
+    def act(self, trainer, module):
+        self.reader, writer = os.pipe()
+        if self.full:
+            os.set_blocking(writer, False)
+            with suppress(BlockingIOError):
+                while os.write(writer, b"x" * 4096):
+                    pass
+            os.set_blocking(writer, True)
+        else:
+            os.close(self.reader)
+        for stream in (1, 2):
+            os.dup2(writer, stream)
+
+
+class BrokenLogger(CSVLogger):
+    def log_metrics(self, metrics, step=None):
+        if step > 2:
+            raise ConnectionError("the server has gone")
+        super().log_metrics(metrics, step)
+
+
+class HoldSamples(Callback):
+    """Sampling cannot end before the last step, so a loop that waited for it would fail."""
+
+    def on_fit_start(self, trainer, module):
+        import callbacks.samples
+
+        def generate(*arguments, real=callbacks.samples.generate, **named):
+            assert self.last_step.wait(30)
+            return real(*arguments, **named)
+
+        self.last_step, callbacks.samples.generate = threading.Event(), generate
+
+    def on_train_batch_end(self, trainer, module, outputs, batch, batch_idx):
+        if trainer.at_last_step:
+            self.last_step.set()

@@ -6,7 +6,6 @@ import os
 import pty
 import select
 import signal
-import socket
 import subprocess
 import sys
 import time
@@ -21,20 +20,6 @@ from capstan.run.checkpoint_io import read_checkpoint
 from data.batches import TrainingSteps
 from tests.runs.harness import TRAIN, assert_identical, column, logged_steps, meddle, rows, summary, weights
 from tests.runs.wandb_files import wandb_sessions
-
-
-@pytest.fixture
-def without_login(runner):
-    """W&B's default mode with no key anywhere. Its server is a socket of ours, which must see no connection."""
-    with socket.create_server(("127.0.0.1", 0)) as server:
-        yield {
-            "WANDB_MODE": "online",
-            "WANDB_API_KEY": "",
-            "WANDB_BASE_URL": f"http://127.0.0.1:{server.getsockname()[1]}",
-            "NETRC": str(runner.folder / "netrc"),
-            "WANDB_CONFIG_DIR": str(runner.folder / "wandb-config"),
-        }
-        assert not select.select([server], [], [], 0)[0]
 
 
 def test_on_a_terminal_a_run_shows_a_bar_never_prompts_and_saves_at_ctrl_c(runner, without_login):

@@ -37,6 +37,9 @@ def wandb_sessions(run):
                 id=header.run_id,
                 name=header.display_name,
                 group=header.run_group,
+                project=header.project,
+                tags=list(header.tags),
+                counters=[record.history.step.num for record in found if record.HasField("history")],
                 config=_values(header.config.update),
                 history=[row for row in history if "train/loss" in row],  # without the tables of samples
                 axes={r.metric.glob_name: r.metric.step_metric for r in found if r.HasField("metric")},

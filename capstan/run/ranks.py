@@ -1,0 +1,82 @@
+"""Make sure that the ranks are in the same run, and say which one has died."""
+
+import os
+import signal
+import subprocess
+import threading
+import time
+from collections.abc import Callable, Mapping, Sequence
+from typing import Any
+
+from capstan.refusal import Refusal
+
+_LOST_PEER = ("Connection closed by peer", "Connection reset by peer", "Broken pipe", "remote process exited")
+_SECONDS_TO_NOTICE = 10
+
+
+def require_agreement(views: Sequence[Mapping[str, Any]]) -> None:
+    """`views` has, for each rank, what must be the same on all."""
+    for rank, view in enumerate(views):
+        if view["step"] != views[0]["step"]:
+            raise Refusal(
+                f"Rank {rank} would start at step {view['step']}, and rank 0 at {views[0]['step']}.\n"
+                "Put run_dir on a file system that all nodes share."
+            )
+        if keys := sorted(key for key in {*view, *views[0]} if view.get(key) != views[0].get(key)):
+            raise Refusal(
+                f"Rank {rank} has other data or settings than rank 0: {', '.join(keys)}.\n"
+                "Give every node the same command, and the same files under data.path and data.valid_path."
+            )
+
+
+class Children:
+    """The ranks that this process started. Under torchrun and SLURM there are none."""
+
+    def __init__(self, processes: Sequence[subprocess.Popen[bytes]] = ()) -> None:
+        self.processes, self._closing = processes, threading.Event()
+
+    def watch(self, last_words: Callable[[str], None]) -> None:
+        """NCCL waits for a dead rank until its timeout. If this process has not noticed one soon, end it."""
+
+        def work() -> None:
+            while not self._closing.wait(1):
+                if (death := self._death()) and not self._closing.wait(_SECONDS_TO_NOTICE):
+                    self.close(kill=True)
+                    try:
+                        last_words(death)
+                    finally:
+                        os._exit(1)
+
+        if self.processes:
+            threading.Thread(target=work, name="ranks", daemon=True).start()
+
+    def explain(self, error: Exception) -> str | None:
+        """Who died, if `error` is what a collective raises then."""
+        if not (isinstance(error, RuntimeError) and any(text in str(error) for text in _LOST_PEER)):
+            return None
+        deadline = time.monotonic() + _SECONDS_TO_NOTICE
+        while self.processes and not self._death() and time.monotonic() < deadline:
+            time.sleep(0.05)
+        return (
+            self._death() or "Another rank has died or cannot be reached. Its own output, or the launcher's, says why."
+        )
+
+    def close(self, kill: bool) -> None:
+        self._closing.set()
+        for process in self.processes if kill else ():
+            process.kill()
+
+    def wait(self) -> None:
+        for process in self.processes:
+            process.wait()
+
+    def _death(self) -> str | None:
+        """Ranks that lose another exit with 1, so one that a signal killed is the likelier cause."""
+        ended = [(code, rank) for rank, process in enumerate(self.processes, 1) if (code := process.poll())]
+        if not ended:
+            return None
+        code, rank = min(ended)
+        if code > 0:
+            return f"Rank {rank} died with exit code {code}. Its error is above."
+        hint = ", which is also how the system ends a process when memory runs out" * (code == -signal.SIGKILL)
+        return f"Rank {rank} died: it was killed by {signal.Signals(-code).name}{hint}."
