@@ -65,7 +65,7 @@ def _describe_stores(corpus: Corpus) -> dict[str, str]:
             f"data.seq_len={corpus.seq_len}" + (f" and left out (the longest needs {each.max():,})" if too_long else "")
         )
     size = sum(sum(store.manifest.file_sizes().values()) for store in stores)
-    return lines | {"token cache": f"{decimal(size)} in {corpus.cache_dir}"}
+    return lines | {"cache": f"{decimal(size)} in {corpus.cache_dir}"}
 
 
 def _counts(documents: Documents) -> str:
