@@ -5,7 +5,7 @@ from collections.abc import Sequence
 import hydra
 from omegaconf import DictConfig
 
-from capstan.config import planned_length, resolve
+from capstan.config import planned_length, refuse_unknown_keys, resolve
 from capstan.launch import launch, run_job
 
 
@@ -32,9 +32,10 @@ def train(cfg: DictConfig, command: Sequence[str] = ()) -> float:
     choose_paths(DecoderConfig.from_dict({**config["model"], "vocab_size": 1}), hardware.device, hardware.dtype)
     loss = build_loss(config["loss"], hardware)
     start = find_start(config, steps, timestamped="${now:" in str(cfg._get_node("run_dir")))
-    data = build_data(config, tokens, start.run.resumed)
+    refuse_unknown_keys(cfg, also_known=start.record.get("config", ()))
 
-    with start.run.claimed(owner=hardware.is_rank_zero):
+    with start.claim_folder(owner=hardware.is_rank_zero):
+        data = build_data(config, tokens, start.run.resumed, start.tokenizer())
         if steps is None:
             steps = data.steps_for(config["epochs"])
             start.check_length(steps)

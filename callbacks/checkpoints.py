@@ -7,8 +7,10 @@ from typing import Any
 
 from lightning.pytorch import LightningModule
 
+from capstan.refusal import say
 from capstan.run.base import RunCallback, checked
-from capstan.run.checkpoint_io import link, step_of
+from capstan.run.checkpoint_io import step_of
+from capstan.run.files import link, set_aside
 from capstan.run.trainer import RunTrainer
 from model.settings import Count, Positive
 
@@ -47,7 +49,13 @@ class Checkpoints(RunCallback):
             for partial in folder.glob(".*.partial"):
                 partial.unlink()
             link(run.resumed_from, folder / "last.ckpt")
-            self._name_and_prune(folder, run.first_step)
+            self._name(folder, run.first_step)
+            for path in folder.glob("*.ckpt"):
+                if (step_of(path) or 0) > run.first_step:  # damaged, or left behind by a rollback
+                    say(f"{path} is not of this run's history, and is now {set_aside(path).name}.")
+            if surplus := self._surplus(folder):
+                rule = f"callbacks.checkpoints.keep_last={self.keep_last}"
+                say(f"Under {rule}, the next save will delete the oldest {len(surplus) + 1} checkpoints.")
 
     def on_step_end(self, trainer: RunTrainer) -> None:
         step = trainer.global_step
@@ -62,19 +70,22 @@ class Checkpoints(RunCallback):
         trainer.save_checkpoint(folder / "last.ckpt")
         trainer.folder.saved_step = step
         if trainer.is_global_zero:
-            self._name_and_prune(folder, step)
+            self._name(folder, step)
+            for path in self._surplus(folder):
+                path.unlink()
         trainer.save_after = time.monotonic() + self.seconds
 
-    def _name_and_prune(self, folder: Path, step: int) -> None:
+    def _name(self, folder: Path, step: int) -> None:
         last = folder / "last.ckpt"
         link(last, folder / f"step-{step:06d}.ckpt")
         if self.best_step == step:
             link(last, folder / "best.ckpt")
         if self.keep_every_n_steps and step % self.keep_every_n_steps == 0:
             link(last, folder / f"keep-{step:06d}.ckpt")
-        saves = sorted((number, path) for path in folder.glob("step-*.ckpt") if (number := step_of(path)))
-        for _, path in [save for save in saves if save[0] <= step][: -self.keep_last]:
-            path.unlink()
+
+    def _surplus(self, folder: Path) -> list[Path]:
+        saves = sorted((step, path) for path in folder.glob("step-*.ckpt") if (step := step_of(path)))
+        return [path for _, path in saves[: -self.keep_last]]
 
     def state_dict(self) -> dict[str, Any]:
         return {"best_loss": self.best_loss, "best_step": self.best_step}

@@ -9,7 +9,7 @@ from typing import Any
 from lightning.pytorch import LightningModule
 
 from capstan.run.base import RunCallback
-from capstan.run.checkpoint_io import atomic_file
+from capstan.run.files import atomic_file
 from capstan.run.logs import append_to_log, continue_log, read_log
 from capstan.run.metrics import Row
 from capstan.run.side_jobs import SideJob, side_job

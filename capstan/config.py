@@ -1,6 +1,8 @@
 """Compose the config, and read the run's length from it."""
 
-from collections.abc import Mapping, Sequence
+import difflib
+import re
+from collections.abc import Iterable, Mapping, Sequence
 from typing import Any, cast
 
 import hydra
@@ -9,10 +11,13 @@ from omegaconf import DictConfig, OmegaConf
 from capstan.recipe import RECIPE as RECIPE
 from capstan.recipe import use_recipe as use_recipe
 from capstan.refusal import Refusal, require_integer
+from capstan.resume import with_saved_settings
 from capstan.text import escape as escape
 from capstan.text import flatten as flatten
 from capstan.text import quote_if_needed
 from capstan.text import text_override as text_override
+
+_GROUPS = ("model", "data", "loss", "optim", "trainer", "callbacks", "logger")
 
 
 def _first_set(*values: Any) -> Any:
@@ -25,8 +30,20 @@ OmegaConf.register_new_resolver("unless_set", lambda other, value: value if othe
 
 def compose(overrides: Sequence[str] = ()) -> DictConfig:
     """The config that `python train.py OVERRIDES` would run with."""
+    overrides = [quote_if_needed(override) for override in overrides]
     with hydra.initialize_config_dir(str(RECIPE / "configs"), version_base="1.3"):
-        return hydra.compose("config", [quote_if_needed(override) for override in overrides])
+        return with_saved_settings(hydra.compose("config", overrides), "config", overrides)
+
+
+def refuse_unknown_keys(cfg: DictConfig, also_known: Iterable[str] = ()) -> None:
+    """A top-level key is a group, or stands in configs/config.yaml, or is there for some `${...}` to refer to."""
+    known = {*map(str, OmegaConf.load(RECIPE / "configs" / "config.yaml")), *_GROUPS} - {"defaults"}
+    known |= {"depth", "tokens_per_parameter"} if "derived" in cfg else set()  # experiment=scaled's resolver reads them
+    links = " ".join(re.findall(r"\$\{.*", OmegaConf.to_yaml(cfg)))
+    for key in set(map(str, cfg)) - known - set(also_known):
+        if not re.search(rf"\b{re.escape(key)}\b", links):
+            near = "".join(f" Did you mean {match}?" for match in difflib.get_close_matches(key, known, 1))
+            raise Refusal(f"{key} is not a setting.{near}\nAt the top level there are: {', '.join(sorted(known))}.")
 
 
 def resolve(cfg: DictConfig) -> dict[str, Any]:

@@ -23,6 +23,7 @@ from omegaconf import DictConfig, OmegaConf
 
 from capstan.recipe import use_recipe
 from capstan.refusal import refusals, say
+from capstan.resume import with_saved_settings
 from capstan.run import STOP_SIGNALS
 from capstan.text import quote_if_needed, text_override
 
@@ -57,6 +58,7 @@ def run_job(train: Callable[[DictConfig, Sequence[str]], float], cfg: DictConfig
     if HydraConfig.get().mode == RunMode.MULTIRUN:
         return _run_child(script, _unnamed(cfg))
     with refusals():
+        cfg = with_saved_settings(cfg, str(HydraConfig.get().job.config_name), list(HydraConfig.get().overrides.task))
         return train(cfg, [sys.executable, *sys.argv])
 
 

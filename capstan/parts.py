@@ -20,7 +20,7 @@ from capstan.run.base import require
 from capstan.run.folder import RunFolder
 from capstan.run.strategy import Hardware, choose_hardware, choose_strategy
 from capstan.run.trainer import RunTrainer
-from data import TextDataModule
+from data import TextDataModule, Tokenizer
 from losses import LinearCrossEntropy
 from model.settings import Count
 
@@ -70,11 +70,15 @@ def build_loss(settings: Mapping[str, Any], hardware: Hardware) -> LinearCrossEn
 
 
 def build_data(
-    config: Mapping[str, Any], tokens: int | None, resumed: Mapping[str, Any] | None = None
+    config: Mapping[str, Any],
+    tokens: int | None,
+    resumed: Mapping[str, Any] | None = None,
+    tokenizer: Tokenizer | None = None,
 ) -> TextDataModule:
-    """`resumed` is the checkpoint that the run goes on from."""
+    """`resumed` is the checkpoint that the run goes on from. `tokenizer` stands for the one that the config names."""
+    settings = config["data"] | ({"tokenizer": tokenizer} if tokenizer else {})
     run = {"seed": config["seed"], "cache_dir": config["cache_dir"], "total_tokens": tokens}
-    return TextDataModule(**config["data"], **run, resumed=resumed and resumed["capstan"]["data"])
+    return TextDataModule(**settings, **run, resumed=resumed and resumed["capstan"]["data"])
 
 
 def build_trainer(

@@ -1,12 +1,14 @@
 """Decide how a run begins (fresh, resumed or from another run's weights) and in which folder."""
 
-from collections.abc import Mapping
+from collections.abc import Iterator, Mapping
+from contextlib import contextmanager
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
 from capstan.refusal import Refusal, require_integer, say
-from capstan.run.checkpoint_io import list_checkpoints, read_checkpoint, read_newest_checkpoint, step_of
+from capstan.resume import TOKENIZER
+from capstan.run.checkpoint_io import goes_on_after, list_checkpoints, read_checkpoint, read_newest_checkpoint
 from capstan.run.code import check_code, foreign_targets
 from capstan.run.folder import RunFolder
 from capstan.text import flatten, text_override
@@ -17,6 +19,7 @@ from model.optim import OptimConfig
 from model.settings import require
 
 _NEW_RUN = "or start a new run from its weights with init_from= in place of resume="
+_OWN_SETTINGS = "Give resume=RUN without these keys or experiment=, which keeps the run's own settings"
 # The data's identity, in the words of the config.
 _AS_TYPED = {"data.seed": "seed", "data.tokens": "the tokens' digest (data.path, data.tokenizer, data.text_field)"}
 
@@ -25,6 +28,27 @@ _AS_TYPED = {"data.seed": "seed", "data.tokens": "the tokens' digest (data.path,
 class Start:
     run: RunFolder
     init_from: dict[str, Any] | None = None  # the checkpoint that a new run takes its weights from
+
+    @property
+    def record(self) -> dict[str, Any]:
+        """The `capstan` entry of the checkpoint that the run begins from, if any."""
+        return (self.run.resumed or self.init_from or {}).get("capstan", {})
+
+    def tokenizer(self) -> Tokenizer | None:
+        """The checkpoint's, if the config names the same one: its file may be gone, and a BPE would differ."""
+        theirs, ours = flatten(self.record.get("config", {})), flatten(self.run.config)
+        same = all(theirs.get(key) == ours[key] for key in TOKENIZER) and ours["data.tokenizer"] != "bytes"
+        return Tokenizer.from_state(self.record["tokenizer"]) if same else None
+
+    @contextmanager
+    def claim_folder(self, owner: bool) -> Iterator[None]:
+        """Hold the folder. Another process may have trained there since `find_start` looked."""
+        with self.run.claimed(owner):
+            if owner and not self.run.in_place:
+                _require_no_run(self.run.path, logs_count=self.run.config["resume"] != "auto")
+            elif owner and self.run.resumed and goes_on_after(self.run.path, self.run.resumed["global_step"]):
+                raise Refusal(f"Another process has just trained in {self.run.path}. Run this command again.")
+            yield
 
     def check_length(self, steps: int) -> None:
         """Refuse a length that a resumed run is past, and say what a new one changes."""
@@ -38,7 +62,7 @@ class Start:
             if changes := _differences(record["data"], data.identity(), "data"):
                 raise Refusal(
                     f"Cannot resume: the data or its order differs from the checkpoint's.\n{_lines(changes)}\n"
-                    f"Repeat the run's own settings (see its config.yaml), {_NEW_RUN}."
+                    f"{_OWN_SETTINGS}, {_NEW_RUN}."
                 )
             if record["valid_data"] != data.valid_identity():
                 self.run.notes.append("The validation set has changed, so earlier validation losses do not compare.")
@@ -47,7 +71,7 @@ class Start:
             theirs = self.init_from["capstan"]["config"]["data"]["tokenizer"]
             raise Refusal(
                 f"init_from was trained with another tokenizer (data.tokenizer={theirs}), so its token ids mean other "
-                "text.\nSet data.tokenizer to the same one: bytes, or the tokenizer.json in that run's folder."
+                "text.\nLeave data.tokenizer out, and the run takes the checkpoint's."
             )
 
     def initialize(self, module: LanguageModel) -> None:
@@ -119,16 +143,13 @@ def _resume(source: Path, folder: Path | None, config: dict[str, Any], timestamp
     path, checkpoint = read_newest_checkpoint(source, warn=lambda text: say(f"Warning: {text}"))
     step = checkpoint["global_step"]
     if changes := _model_changes(checkpoint, config):
-        raise Refusal(
-            f"Cannot resume: the model differs from the checkpoint's.\n{_lines(changes)}\n"
-            "Repeat the run's own settings (see its config.yaml)."
-        )
+        raise Refusal(f"Cannot resume: the model differs from the checkpoint's.\n{_lines(changes)}\n{_OWN_SETTINGS}.")
     _require_same_optimizer(checkpoint, config, _NEW_RUN)
 
     # Going on from an older checkpoint is a branch. It gets its own folder, so that the later steps survive.
-    home = path.parent.parent if path.parent.name == "checkpoints" else None
-    chosen = source.is_file() and source.name != "last.ckpt"
-    branch = bool(chosen and home and any((step_of(other) or 0) > step for other in list_checkpoints(home)))
+    ours = path.parent.name == "checkpoints" and not path.parent.parent.name.startswith("version_")  # ModelCheckpoint's
+    home = path.parent.parent if ours else None
+    branch = bool(home and goes_on_after(home, step))
     if folder is None and not branch:
         folder = home
     in_place = bool(folder and home and folder.resolve() == home.resolve())
@@ -170,9 +191,9 @@ def _check_length(run: RunFolder, checkpoint: Mapping[str, Any], steps: int) -> 
         run.notes += [f"Changed: {change}" for change in _differences(record["config"][group], config[group], group)]
 
 
-def _require_no_run(folder: Path) -> None:
+def _require_no_run(folder: Path, logs_count: bool = True) -> None:
     metrics = folder / "metrics.jsonl"
-    if list_checkpoints(folder) or (metrics.is_file() and metrics.stat().st_size):
+    if list_checkpoints(folder) or (logs_count and metrics.is_file() and metrics.stat().st_size):
         raise Refusal(
             f"{folder} already holds a run.\nContinue it with {text_override('resume', folder)} (or resume=auto), "
             "or choose another run_dir."
@@ -180,6 +201,11 @@ def _require_no_run(folder: Path) -> None:
 
 
 def _require_same_optimizer(checkpoint: Mapping[str, Any], config: Mapping[str, Any], other_way: str) -> None:
+    if not checkpoint.get("optimizer_states"):
+        raise Refusal(
+            "The checkpoint holds weights, but no optimizer state.\n"
+            "Begin a new run from them with init_from=CHECKPOINT, without resume= and with init_optimizer=false."
+        )
     theirs, ours = (OptimConfig.from_dict(each["optim"]) for each in (checkpoint["capstan"]["config"], config))
     if theirs.label != ours.label:
         fix = f"optim.name={theirs.name}" if theirs.name != ours.name else "optim.optimizer as it was"
@@ -205,10 +231,13 @@ def _code_changes(checkpoint: Mapping[str, Any], config: Mapping[str, Any]) -> l
 def _differences(theirs: Mapping[str, Any], ours: Mapping[str, Any], group: str) -> list[str]:
     """The checkpoint's keys whose values have changed. Keys that a later release added do not count."""
     before, now = flatten(theirs, f"{group}."), flatten(ours, f"{group}.")
+    # The arguments of a `_target_` do count, and so does one where there was none.
+    classes = tuple(key.removesuffix("_target_") for key in now if key.endswith("._target_"))
+    added = [key for key in now if key not in before and key.startswith(classes)]
     return [
-        f"{_AS_TYPED.get(key, key)} was {_show(value)}, and is now {_show(now.get(key))}"
-        for key, value in before.items()
-        if value != now.get(key)
+        f"{_AS_TYPED.get(key, key)} was {_show(before.get(key))}, and is now {_show(now.get(key))}"
+        for key in [*before, *added]
+        if before.get(key) != now.get(key)
     ]
 
 

@@ -2,11 +2,17 @@
 
 import re
 from collections.abc import Mapping
+from contextlib import suppress
 from typing import Any
 
 from hydra.core.override_parser.overrides_parser import OverridesParser
 from hydra.core.override_parser.types import Quote, QuotedString
 from hydra.errors import OverrideParseException
+
+_NAMES = (
+    r"run_dir|cache_dir|resume|init_from|logger\.(project|entity|name|group)|logger\.(.*\.)?save_dir"
+    r"|data\.(path|valid_path|tokenizer|text_field|subset|revision|split|valid_split)"
+)
 
 
 def escape(value: Any) -> Any:
@@ -27,15 +33,18 @@ def text_override(key: str, text: object) -> str:
 
 
 def quote_if_needed(override: str) -> str:
-    """Quote a value that Hydra's grammar rejects but that can only be text, such as `data.path=café (1).txt`."""
+    """Quote a value that Hydra's grammar rejects but that can only be text, such as `data.path=café (1).txt`.
+
+    So is a name that it would read as a number, such as `run_dir=2026_12_25`.
+    """
     key, _, value = override.partition("=")
     if key.startswith("-") or not value or re.match(r"""[\[{'"]|\w+\(""", value) or "," in value:
         return override
-    try:
-        OverridesParser.create().parse_overrides([override])
-    except OverrideParseException:
-        return f"{key}={QuotedString(value, Quote.double).with_quotes()}"
-    return override
+    with suppress(OverrideParseException):
+        read = OverridesParser.create().parse_overrides([override])[0].value()
+        if not (isinstance(read, int | float) and re.fullmatch(_NAMES, key.lstrip("+"))):
+            return override
+    return f"{key}={QuotedString(value, Quote.double).with_quotes()}"
 
 
 def flatten(config: Mapping[str, Any], prefix: str = "") -> dict[str, Any]:

@@ -1,18 +1,20 @@
 """Write checkpoints atomically, and read them without running any code from them."""
 
-import itertools
-import os
+import math
 import pickle
 import re
-import shutil
 import zipfile
 import zlib
-from collections.abc import Callable, Iterator
-from contextlib import contextmanager
+from collections.abc import Callable
+from contextlib import suppress
 from pathlib import Path
-from typing import Any, BinaryIO
+from typing import Any
 
 import torch
+
+from capstan.run.files import atomic_file
+from capstan.run.files import link as link
+from capstan.run.logs import read_log
 
 FORMAT_VERSION = 1
 
@@ -23,47 +25,6 @@ class CheckpointError(ValueError):
 
 class DamagedCheckpoint(CheckpointError):
     """Cut short or altered, so that an older one may serve."""
-
-
-@contextmanager
-def atomic_file(path: Path) -> Iterator[BinaryIO]:
-    """Write `path` so that it is at every moment either the old file or the whole new one, also after a power cut."""
-    partial = path.with_name(f".{path.name}.partial")
-    try:
-        partial.unlink(missing_ok=True)  # a killed `link` may have left a second name of a good checkpoint
-        with partial.open("wb") as file:
-            yield file
-            file.flush()
-            os.fsync(file.fileno())
-        partial.replace(path)
-    finally:
-        partial.unlink(missing_ok=True)
-    folder = os.open(path.parent, os.O_RDONLY)
-    try:
-        os.fsync(folder)
-    finally:
-        os.close(folder)
-
-
-def link(source: Path, path: Path) -> None:
-    """Give a file a second name, atomically. It takes no space, except on a file system without hard links."""
-    if path.exists() and path.samefile(source):
-        return
-    partial = path.with_name(f".{path.name}.partial")
-    partial.unlink(missing_ok=True)
-    try:
-        partial.hardlink_to(source)
-    except OSError:
-        with source.open("rb") as original, atomic_file(path) as copy:
-            shutil.copyfileobj(original, copy)
-    else:
-        partial.replace(path)
-
-
-def set_aside(path: Path) -> Path:
-    """Make room for a new file of this name: metrics.jsonl becomes metrics.1.jsonl, or the next free number."""
-    names = (path.with_suffix(f".{number}{path.suffix}") for number in itertools.count(1))
-    return path.rename(next(name for name in names if not name.exists()))
 
 
 def write_checkpoint(checkpoint: dict[str, Any], path: Path) -> None:
@@ -101,19 +62,41 @@ def read_checkpoint(source: str | Path) -> dict[str, Any]:
         raise DamagedCheckpoint(f"{error}\nName another checkpoint, or copy this one again.") from error
 
 
-def read_newest_checkpoint(source: Path, warn: Callable[[str], None]) -> tuple[Path, dict[str, Any]]:
+def read_newest_checkpoint(
+    source: Path, warn: Callable[[str], None], verify: bool = True
+) -> tuple[Path, dict[str, Any]]:
     """Like `read_checkpoint`, but a run's damaged newest checkpoint gives way to the one before, with a warning."""
     damage: list[str] = []
-    for path in _candidates(source.parent if source.name == "last.ckpt" and source.is_file() else source):
+    if source.name == "last.ckpt" and source.is_file() and not (source.parent / "checkpoints").is_dir():
+        source = source.parent
+    for path in _candidates(source):
         try:
-            checkpoint = _read(path)
+            checkpoint = _read(path, verify)
         except DamagedCheckpoint as error:
             damage.append(str(error))
+            continue
+        if damage and _abandoned(path, checkpoint):
             continue
         if damage:
             warn("\n".join([*damage, f"Falling back to {path}, step {checkpoint['global_step']}."]))
         return path, checkpoint
     raise CheckpointError("\n".join([*damage, "There is no whole checkpoint to resume from. Restore one from a copy."]))
+
+
+def goes_on_after(folder: Path, step: int) -> bool:
+    """Whether the run in `folder` has a whole checkpoint of a later step."""
+    for path in (path for path in list_checkpoints(folder) if (step_of(path) or math.inf) > step):
+        with suppress(CheckpointError):
+            checkpoint = _read(path, verify=False)
+            if checkpoint["global_step"] > step and not _abandoned(path, checkpoint) and _read(path):
+                return True
+    return False
+
+
+def _abandoned(path: Path, checkpoint: dict[str, Any]) -> bool:
+    """A run logs before it saves. A checkpoint that is ahead of metrics.jsonl was left behind by a rollback."""
+    logged = max((row["step"] for row in read_log(path.parent.parent / "metrics.jsonl")), default=math.inf)
+    return path.name != "last.ckpt" and checkpoint["capstan"].get("metrics", {}).get("step", 0) > logged
 
 
 def _candidates(source: Path) -> list[Path]:
@@ -125,11 +108,14 @@ def _candidates(source: Path) -> list[Path]:
     return paths
 
 
-def _read(path: Path) -> dict[str, Any]:
+def _read(path: Path, verify: bool = True) -> dict[str, Any]:
     try:
         # torch.load does not check the archive's CRCs, and would load flipped bits as weights.
         with zipfile.ZipFile(path) as archive:
-            if archive.testzip() is not None:
+            for name in archive.namelist() * (not verify):
+                if name.endswith(".pkl"):  # all but the tensors, which take long
+                    archive.read(name)
+            if verify and archive.testzip() is not None:
                 raise DamagedCheckpoint(f"{path} is damaged: its content does not match its checksums.")
     except PermissionError as error:
         raise CheckpointError(f"{path} cannot be read: {error.strerror}.") from error

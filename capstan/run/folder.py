@@ -14,9 +14,10 @@ import torch
 from omegaconf import OmegaConf
 
 from capstan.refusal import Refusal, say
-from capstan.run.checkpoint_io import FORMAT_VERSION, atomic_file, set_aside
+from capstan.run.checkpoint_io import FORMAT_VERSION
 from capstan.run.code import code_record, write_diff
-from capstan.run.metrics import Row, to_json
+from capstan.run.files import atomic_file, set_aside
+from capstan.run.logs import Row, to_json
 from capstan.run.ranks import require_agreement
 from capstan.text import escape, flatten, text_override
 from data.batches import split_step

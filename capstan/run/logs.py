@@ -1,13 +1,21 @@
 """A run's logs, such as metrics.jsonl: one JSON object a line, each with its `step`. They are read as streams."""
 
 import json
+import math
 from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
 
 from capstan.refusal import say
-from capstan.run.checkpoint_io import atomic_file
-from capstan.run.metrics import Row, to_json
+from capstan.run.files import atomic_file
+
+Row = dict[str, Any]  # "step", and a number for each metric
+
+
+def to_json(row: Row, indent: int | None = None) -> str:
+    """Strict JSON: NaN and infinity become null."""
+    finite = {key: None if isinstance(v, float) and not math.isfinite(v) else v for key, v in row.items()}
+    return json.dumps(finite, indent=indent, ensure_ascii=False) + "\n"
 
 
 def read_log(path: Path) -> Iterator[Row]:

@@ -1,7 +1,5 @@
 """Carry a step's figures from the device to the host without making the device wait."""
 
-import json
-import math
 from collections import deque
 from collections.abc import Iterator, Mapping
 from typing import Any
@@ -10,13 +8,7 @@ import torch
 from lightning.pytorch.loggers import Logger
 from torch import Tensor
 
-Row = dict[str, Any]  # "step", and a number for each metric
-
-
-def to_json(row: Row, indent: int | None = None) -> str:
-    """Strict JSON: NaN and infinity become null."""
-    finite = {key: None if isinstance(v, float) and not math.isfinite(v) else v for key, v in row.items()}
-    return json.dumps(finite, indent=indent, ensure_ascii=False) + "\n"
+from capstan.run.logs import Row as Row
 
 
 class MetricQueue(Logger):

@@ -25,6 +25,7 @@ MISTAKES = {
     "optim.warmup=100": "a share of the run",
     "optim.name=sgd": "adamw, muon",
     "optim.betas=0.9": "two numbers",
+    "+totl_tokens=5": "Did you mean total_tokens?",
     "seed=x": "seed",
     "trainer.max_steps=0": "trainer.max_steps",
     "trainer.max_steps=null total_tokens=100": "one step takes 512 tokens",

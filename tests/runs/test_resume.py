@@ -169,11 +169,15 @@ def test_the_anneal_recipe_takes_weights_and_optimizer_state_to_other_data(runne
         runner.train("wider", f"init_from={source}", "model.width=64")
 
 
-def test_init_from_needs_the_same_tokenizer_and_finds_a_trained_one_in_the_run_folder(runner):
-    bpe = "data.tokenizer=bpe", "data.vocab_size=280", "trainer.max_steps=2"
-    source = runner.train("source", *bpe)
+def test_init_from_takes_the_checkpoint_s_tokenizer_and_refuses_another(runner):
+    source = runner.train("source", "data.tokenizer=bpe", "data.vocab_size=280", "trainer.max_steps=2")
     other = f"init_from={source}", f"data.path={runner.base['data.path'].with_name('other.jsonl')}"
     with pytest.raises(Refusal, match="another tokenizer"):
-        runner.train("bytes", *other)
-    run = runner.train("same", *other, f"data.tokenizer={source}/tokenizer.json", "trainer.max_steps=2")
-    assert read_checkpoint(run)["capstan"]["tokenizer"] == read_checkpoint(source)["capstan"]["tokenizer"]
+        runner.train("bytes", *other, "data.tokenizer=bytes")
+    named = runner.train("named", *other, f"data.tokenizer={source}/tokenizer.json", "trainer.max_steps=2")
+    (source / "tokenizer.json").unlink()
+    taken = runner.train("taken", *other, "trainer.max_steps=2")
+    runner.train("taken", *other, "resume=auto", "trainer.max_steps=3")
+    for run in (named, taken):
+        train(compose([f"resume={run}", "trainer.max_steps=4"]))
+        assert read_checkpoint(run)["capstan"]["tokenizer"] == read_checkpoint(source)["capstan"]["tokenizer"]
