@@ -3,6 +3,7 @@
 from collections.abc import Mapping
 from typing import Annotated, Any
 
+import torch
 from lightning.pytorch import LightningModule
 from torch import Tensor
 
@@ -13,7 +14,7 @@ from capstan.run.logs import append_to_log, continue_log
 from capstan.run.side_jobs import side_job
 from capstan.run.trainer import RunTrainer
 from model import SettingError
-from model.generation import Sampling, continuation_text, generate, plain_decoder
+from model.generation import Generator, Sampling, continuation_text, plain_decoder
 from model.settings import Count, Rule
 
 FILE = "samples.jsonl"
@@ -48,6 +49,7 @@ class Samples(RunCallback):
             raise Refusal(f"callbacks.samples.{error}") from None
         self.prompts, self.every_n_steps = prompts, every_n_steps
         self.rows: list[dict[str, Any]] = []
+        self.paths = ""
 
     def on_fit_start(self, trainer: Any, pl_module: LightningModule) -> None:
         if trainer.is_global_zero:
@@ -73,7 +75,11 @@ class Samples(RunCallback):
         prompts = [[tokenizer.end_of_text, *tokenizer.encode(prompt)] for prompt in self.prompts]
         weights = {name: t.cpu() if t.is_mps else t for name, t in weights.items()}  # sampling needs fp64
         twin = plain_decoder(trainer.module.decoder.config, weights)
-        continuations = generate(twin, prompts, tokenizer.end_of_text, self.sampling)
+        in_bf16 = twin.head_weight.is_cuda and trainer.module.decoder.dtype == torch.bfloat16
+        generator = Generator(twin, torch.bfloat16 if in_bf16 else None)
+        continuations = generator.generate(prompts, {tokenizer.end_of_text}, self.sampling)
+        if twin.head_weight.is_cuda:  # a CPU has only the plain code
+            self.paths = generator.describe()
         rows = [
             {"step": step, "prompt": text, "continuation": continuation_text(tokenizer.decode, ids[1:], new)}
             for text, ids, new in zip(self.prompts, prompts, continuations, strict=True)
@@ -91,4 +97,6 @@ class Samples(RunCallback):
         self.job.finish(30)
         latest = [row for row in self.rows if row["step"] == trainer.global_step]
         if exit_code == 0 and latest:
+            if self.paths:
+                say(f"Sampled with {self.paths}")
             say(f"Sample: {latest[0]['prompt'] + latest[0]['continuation']!r}")

@@ -10,7 +10,7 @@ from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 from capstan.config import planned_length
-from capstan.keys import CHECKPOINT, CODE, DEVICE, SCORE_MOD, Key, parse, say
+from capstan.keys import CHECKPOINT, CODE, DEVICE, PRECISION, SCORE_MOD, Key, parse, say
 from capstan.refusal import Refusal, require_integer
 
 if TYPE_CHECKING:
@@ -36,7 +36,7 @@ KEYS = {
     "tasks": Key("lm-evaluation-harness tasks: names, task files or folders of them", kind="name", takes_list=True),
     "num_fewshot": Key("examples before each question; the task's own number by default"),
     "limit": Key("score only this many questions of each task"),
-    "precision": Key("32-true, bf16-mixed or 16-mixed; auto is bf16 on a GPU after a bf16 run, else 32-true", "auto"),
+    "precision": PRECISION,
     "device": DEVICE,
     "cache_dir": Key("where tokenized text is kept", kind="name"),
     "score_mod": SCORE_MOD,

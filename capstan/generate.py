@@ -11,7 +11,7 @@ import time
 from collections.abc import Iterable
 from typing import TYPE_CHECKING, Any
 
-from capstan.keys import CHECKPOINT, CODE, DEVICE, SCORE_MOD, Key, parse, say
+from capstan.keys import CHECKPOINT, CODE, DEVICE, PRECISION, SCORE_MOD, Key, parse, say
 from capstan.refusal import Refusal, require_integer
 
 if TYPE_CHECKING:
@@ -28,6 +28,7 @@ KEYS = {
     "seed": Key("the same seed and prompt give the same text", 0),
     "format": Key("text, or jsonl: an object a prompt, with `prompt` and `continuation`", "text"),
     "batch_size": Key("prompts at once", 16),
+    "precision": PRECISION,
     "device": DEVICE,
     "score_mod": SCORE_MOD,
     **CODE,
@@ -44,7 +45,8 @@ def main(arguments: list[str]) -> None:
     require_integer("batch_size", options["batch_size"])
 
     from capstan.trained import load  # imports torch, which --help has no use for
-    from model.generation import Sampling, stream_tokens
+    from model.generation import Generator, Sampling
+    from model.hardware import DTYPES
 
     sampling = Sampling(*(options[key] for key in ("max_new_tokens", "temperature", "top_k", "top_p", "seed")))
     trained = load(
@@ -52,29 +54,28 @@ def main(arguments: list[str]) -> None:
     )
     texts = _prompts(options)
     prompts = [trained.begin(text) for text in texts]
-    say(f"Step {trained.step:,} on {trained.decoder.head_weight.device}: float32, reference attention with a cache")
+    generator = Generator(trained.decoder, DTYPES[trained.precision(options["precision"])])
+    say(f"Step {trained.step:,}: {(paths := generator.describe())}")
 
     began = time.perf_counter()
-    tokens = stream_tokens(trained.decoder, prompts, trained.tokenizer.end_of_text, sampling, options["batch_size"])
+    tokens = generator.stream(prompts, {trained.tokenizer.end_of_text}, sampling, options["batch_size"])
     if len(texts) == 1 and options["format"] == "text":
         count = _print_as_it_comes(trained, texts[0], prompts[0], (token for _, token in tokens))
     else:
         count = _print_all(trained, texts, prompts, tokens, options["format"])
     say(f"{count:,} new tokens, {count / (time.perf_counter() - began):,.0f} a second")
+    if generator.describe() != paths:
+        say(f"The step was {generator.paths['step']}.")
 
 
 def _print_as_it_comes(trained: "Trained", text: str, prompt: list[int], tokens: Iterable[int]) -> int:
-    from model.generation import continuation_text
-
     _write(text)
-    new, written = [], 0
+    stream, count = trained.tokenizer.stream(prompt[1:]), 0
     for token in tokens:
-        new.append(token)
-        piece = continuation_text(trained.tokenizer.decode, prompt[1:], new)[written:]
-        _write(piece)
-        written += len(piece)
+        _write(stream.add(token))
+        count += 1
     _write("\n")
-    return len(new)
+    return count
 
 
 def _print_all(

@@ -4,7 +4,9 @@ import difflib
 import random
 import re
 import sys
+from collections import defaultdict
 from contextlib import redirect_stdout
+from dataclasses import replace
 from numbers import Real
 from pathlib import Path
 from typing import Any
@@ -24,7 +26,7 @@ from capstan.trained import Trained
 from data import pack_sequences
 from data.errors import first_line
 from losses import IGNORE_INDEX
-from model.generation import Sampling, continuation_text, sees_its_place, stream_tokens
+from model.generation import Generator, Sampling, sees_its_place
 
 PACKED_AT_ONCE = 8192  # windows; it bounds the memory that a large task takes
 LOGIT_ROWS = 1024
@@ -103,23 +105,33 @@ class HarnessModel(TemplateLM):
         return [(logprobs[span].sum().item(), not missed[span].any()) for span in spans]
 
     def generate_until(self, requests: list[Instance], disable_tqdm: bool = False) -> list[str]:
-        texts: list[str] = []
-        for number in progress(range(len(requests)), "Generating"):
-            context, asked = requests[number].args[:2]
-            settings: dict[str, Any] = dict(normalize_gen_kwargs(asked))
-            count, stops = settings["max_gen_toks"], [stop for stop in settings["until"] if stop]
-            if count >= self.max_length:
+        """Requests that sample alike are decoded in batches, the longest prompts first."""
+        groups: dict[Sampling, list[tuple[list[int], list[str], int]]] = defaultdict(list)
+        for number, request in enumerate(requests):
+            settings: dict[str, Any] = dict(normalize_gen_kwargs(request.args[1]))
+            if (count := settings["max_gen_toks"]) >= self.max_length:
                 raise Refusal(f"A task generates {count} tokens, which needs a data.seq_len above that.")
             temperature = settings.get("temperature", 1.0) if settings["do_sample"] else 0.0
-            sampling = Sampling(count, temperature, settings.get("top_k") or None, settings.get("top_p"), seed=number)
-            prompt, new, text = self.trained.begin(context)[count - self.max_length :], [], ""
-            for _, token in stream_tokens(self.scorer.decoder, [prompt], self.eot_token_id, sampling):
-                new.append(token)
-                text = continuation_text(self.trained.tokenizer.decode, prompt, new)
-                if found := [text.index(stop) for stop in stops if stop in text]:
+            sampling = Sampling(count, temperature, settings.get("top_k") or None, settings.get("top_p"))
+            prompt = self.trained.begin(request.args[0])[count - self.max_length :]
+            groups[sampling].append((prompt, [stop for stop in settings["until"] if stop], number))
+        generator, texts = Generator(self.scorer.decoder), [""] * len(requests)
+        size = self.scorer.rows(self.max_length)
+        batches = []
+        for sampling, group in groups.items():
+            group.sort(key=lambda each: -len(each[0]))
+            batches += [(replace(sampling, seed=at), group[at : at + size]) for at in range(0, len(group), size)]
+        for sampling, batch in progress(batches, "Generating"):
+            prompts, stops, numbers = zip(*batch, strict=True)
+            streams = [self.trained.tokenizer.stream(prompt) for prompt in prompts]
+            ended: set[int] = set()
+            for row, token in generator.stream(prompts, {self.eot_token_id}, sampling, size, ended):
+                text = texts[numbers[row]] + streams[row].add(token)
+                if found := [text.index(stop) for stop in stops[row] if stop in text]:
                     text = text[: min(found)]
-                    break
-            texts.append(text)
+                    ended.add(row)
+                texts[numbers[row]] = text
+        say(f"Generated with {generator.describe()}")
         return texts
 
 

@@ -10,7 +10,6 @@ from rich.console import Console
 from rich.progress import track
 from torch import Tensor
 
-from capstan.refusal import Refusal
 from capstan.trained import Trained
 from data.batches import ScoringBatches
 from data.store import Documents
@@ -18,7 +17,7 @@ from losses import IGNORE_INDEX, LinearCrossEntropy
 from model.attention.cache import KeyValueCache
 from model.attention.support import obstacle
 from model.generation import feed
-from model.hardware import DTYPES, has_capability
+from model.hardware import DTYPES
 
 FAST_BACKENDS = ("triton", "flex")  # Flex comes second because it must be compiled
 BATCH_TOKENS = {"cpu": 2048, "cuda": 16384}
@@ -28,17 +27,12 @@ T = TypeVar("T")
 
 
 class Scorer:
-    """Takes over `trained.decoder`. `precision=auto` is bf16 on a GPU if the run and the card have it, else fp32."""
+    """Takes over `trained.decoder`."""
 
     def __init__(self, trained: Trained, precision: str = "auto", batch_size: int | None = None) -> None:
         self.decoder, self.batch_size = trained.decoder, batch_size
         self.device = device = self.decoder.head_weight.device
-        if precision == "auto":
-            ran_in = str(trained.record["config"].get("trainer", {}).get("precision"))
-            has_bf16 = has_capability(device, (8, 0))
-            precision = "bf16-mixed" if has_bf16 and ran_in.startswith("bf16") else "32-true"
-        if precision not in tuple(DTYPES):
-            raise Refusal(f"precision={precision} is not known. Choose from auto, {', '.join(DTYPES)}.")
+        precision = trained.precision(precision)
         dtype, config = DTYPES[precision], self.decoder.config
 
         config = replace(config, attention=replace(config.attention, dropout=0.0))

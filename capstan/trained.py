@@ -15,6 +15,7 @@ from data.errors import first_line
 from model import Decoder, DecoderConfig, SettingError
 from model.attention.score_mods import LEARNED_ALIBI as LEARNED_ALIBI
 from model.decoder import plain_decoder
+from model.hardware import DTYPES, has_capability
 from model.settings import require
 
 
@@ -34,6 +35,16 @@ class Trained:
     def begin(self, text: str) -> list[int]:
         """The tokens of a document that begins with `text`, as training saw them."""
         return [self.tokenizer.end_of_text, *self.tokenizer.encode(text)]
+
+    def precision(self, asked: str = "auto") -> str:
+        """A key of DTYPES. `auto` is bf16 on a GPU if the run and the card have it, and else fp32."""
+        if asked == "auto":
+            ran_in = str(self.record["config"].get("trainer", {}).get("precision"))
+            has_bf16 = has_capability(self.decoder.head_weight.device, (8, 0))
+            return "bf16-mixed" if has_bf16 and ran_in.startswith("bf16") else "32-true"
+        if asked not in tuple(DTYPES):
+            raise Refusal(f"precision={asked} is not known. Choose from auto, {', '.join(DTYPES)}.")
+        return asked
 
 
 def load(

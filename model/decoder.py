@@ -2,6 +2,7 @@
 
 import math
 from collections.abc import Mapping, Sequence
+from dataclasses import replace
 from typing import Any
 
 import torch
@@ -67,18 +68,22 @@ class Decoder(nn.Module):
         ids = document_ids if settings.document_mask or alone else (document_ids != 0).int()
         return Mask(ids, chunk_size=settings.chunk_size, window=settings.kind(layer)[0], chunks_from_text_start=alone)
 
-    def context(self, tokens: Tensor, document_ids: Tensor, alone: bool, backend: Backend, layer: int) -> Context:
+    def context(
+        self, tokens: Tensor, document_ids: Tensor, alone: bool, backend: Backend, layer: int, column: Any = None
+    ) -> Context:
         """What the blocks of that layer's kind share."""
         settings, turns = self.config.attention, None
         if theta := settings.kind(layer)[1]:
-            turns = rotation(document_ids, self.config.head_dim, theta, self.dtype)[:, :, -tokens.shape[1] :]
-        mask = self.mask(document_ids, alone, layer)
+            turns = rotation(document_ids, self.config.head_dim, theta, self.dtype)[:, :, _new(tokens, column)]
+        mask = replace(self.mask(document_ids, alone, layer), query_offset=column)
         shift = follows(mask.document_ids) if settings.key_shift else None  # type: ignore[arg-type]
-        return Context(backend, backend.plan(mask, tokens), turns, follows=shift)
+        return Context(backend, backend.plan(mask, tokens), turns, follows=shift, column=column)
 
-    def embed(self, tokens: Tensor, document_ids: Tensor, alone: bool, backend: Backend) -> tuple[Tensor, Context]:
+    def embed(
+        self, tokens: Tensor, document_ids: Tensor, alone: bool, backend: Backend, column: Tensor | None = None
+    ) -> tuple[Tensor, Context]:
         """The first block's input and context."""
-        return self.embedding(tokens).to(self.dtype), self.context(tokens, document_ids, alone, backend, 0)
+        return self.embedding(tokens).to(self.dtype), self.context(tokens, document_ids, alone, backend, 0, column)
 
     def forward(
         self,
@@ -86,26 +91,28 @@ class Decoder(nn.Module):
         document_ids: Tensor | None = None,
         alone: bool = False,
         caches: Sequence[KeyValueCache] | None = None,
+        column: Tensor | None = None,
     ) -> Tensor:
         """tokens [batch, length] -> states [batch, length, width].
 
         `document_ids` is 1, 2, 3... along a sequence and 0 on padding; without it a sequence is one document. With
         `alone`, each text is computed as if nothing else were in its sequence. With `caches`, one per block, `tokens`
         are the new ones, `document_ids` covers the old ones too, and the reference attention runs, uncompiled.
+        With `column` [1], the one new token lies there, and `document_ids` is 0 on the columns after it.
         """
         if document_ids is None:
             document_ids = tokens.new_ones(len(tokens), tokens.shape[1] + (caches[0].length if caches else 0))
         backend, kind = self.reference if caches else self.backend, self.config.attention.kind
         uncompiled = bool(caches) and self.config.compile
-        x, first = self.embed(tokens, document_ids, alone, backend)
+        x, first = self.embed(tokens, document_ids, alone, backend, column)
         contexts, first_values, bigrams = {kind(0): first}, None, None
         if "bigram" in self.config.value_tables:
             so_far = caches[0].extend_tokens(tokens) if caches else tokens
             has_previous = follows(self.mask(document_ids, alone).document_ids)[:, :, 0, 0]  # type: ignore[arg-type]
-            bigrams = hash_bigrams(so_far, has_previous)[:, -tokens.shape[1] :]
+            bigrams = hash_bigrams(so_far, has_previous)[:, _new(tokens, column)]
         for layer, block in enumerate(self.blocks):
             if kind(layer) not in contexts:
-                contexts[kind(layer)] = self.context(tokens, document_ids, alone, backend, layer)
+                contexts[kind(layer)] = self.context(tokens, document_ids, alone, backend, layer, column)
             rows = table_rows(self.config, layer, tokens, bigrams)
             context = contexts[kind(layer)]._replace(first_values=first_values, table_rows=rows)
             if caches:
@@ -129,6 +136,11 @@ class Decoder(nn.Module):
         from model.paths import prepare
 
         return prepare(self, device, dtype, strict)
+
+
+def _new(tokens: Tensor, column: Tensor | None) -> slice | Tensor:
+    """Where `tokens` lie among the columns of the document ids."""
+    return slice(-tokens.shape[1], None) if column is None else column
 
 
 def plain_decoder(config: DecoderConfig, weights: Mapping[str, Tensor]) -> Decoder:

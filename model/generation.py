@@ -1,11 +1,8 @@
 """Continue prompts token by token, with a key/value cache. A prompt gets the same tokens alone and in a batch."""
 
-import math
 import random
 from collections import Counter
-from collections.abc import Callable, Iterator, Sequence
-from dataclasses import dataclass
-from typing import Annotated
+from collections.abc import Callable, Container, Iterator, Sequence
 
 import torch
 import torch.nn.functional as F
@@ -17,40 +14,17 @@ from model.attention.score_mods import LearnedAlibi
 from model.config import SettingError
 from model.decoder import Decoder
 from model.decoder import plain_decoder as plain_decoder
-from model.settings import Count, NonNegative, Rule, Settings
+from model.decoding.backends import for_decoding
+from model.decoding.sampling import MAX_TOKENS as MAX_TOKENS
+from model.decoding.sampling import Sampling as Sampling
+from model.decoding.sampling import draw
+from model.decoding.step import Step
+from model.hardware import is_nvidia
 
-MAX_TOKENS = 1 << 17  # of a prompt and its continuation
 QUERIES_AT_ONCE = 512  # the reference attention holds a score for every query and key
+STEPS_AHEAD = 8  # that a GPU is given before the host waits for their tokens
 
-
-@dataclass(frozen=True)
-class Sampling(Settings):
-    """Divide the logits by `temperature` (0 is greedy), keep the `top_k` largest, then the `top_p` of their mass."""
-
-    max_new_tokens: Annotated[int, Rule(f"a whole number from 0 to {MAX_TOKENS - 1}", ge=0, lt=MAX_TOKENS)] = 128
-    temperature: NonNegative = 0.0
-    top_k: Count | None = None
-    top_p: Annotated[float, Rule("above 0 and at most 1", gt=0, le=1)] | None = None
-    seed: int = 0
-
-    def probabilities(self, logits: Tensor) -> Tensor:
-        """What the next token is drawn from, [rows, vocabulary]."""
-        logits = logits.double()
-        if self.top_k and self.top_k < logits.shape[1]:
-            logits = logits.masked_fill(logits < logits.topk(self.top_k).values[:, -1:], -math.inf)
-        probabilities = ((logits - logits.amax(1, keepdim=True)) / self.temperature).softmax(1)
-        if self.top_p and self.top_p < 1:
-            ranked, order = probabilities.sort(descending=True, stable=True)
-            probabilities = probabilities.scatter(1, order, ranked * (ranked.cumsum(1) - ranked < self.top_p))
-        return probabilities / probabilities.sum(1, keepdim=True)
-
-    def choose(self, logits: Tensor, streams: Sequence[random.Random]) -> Tensor:
-        """One token a row. Each row draws from its own stream, on the host, so neither batch nor device matters."""
-        if not self.temperature:
-            return logits.argmax(1)
-        totals = self.probabilities(logits).cumsum(1)
-        draws = totals.new_tensor([[1 - stream.random()] for stream in streams])  # above 0, at most 1
-        return torch.searchsorted(totals, draws * totals[:, -1:])[:, 0]
+Prompts = Sequence[Sequence[int]]
 
 
 def sees_its_place(decoder: Decoder) -> bool:
@@ -69,19 +43,93 @@ def feed(decoder: Decoder, tokens: Tensor, document_ids: Tensor, caches: Sequenc
         yield decoder(part, document_ids[:, : caches[0].length + part.shape[1]], alone=True, caches=caches)
 
 
-def stream_tokens(
-    decoder: Decoder,
-    prompts: Sequence[Sequence[int]],
-    end_of_text: int,
-    sampling: Sampling,
-    batch_size: int = 16,
-    cached: bool = True,
-) -> Iterator[tuple[int, int]]:
-    """(number of the prompt, its next token) as they come, until each has come to `end_of_text` or `max_new_tokens`.
+class Generator:
+    """Decodes in `dtype`, on the decoder's device. Keep it between calls: it reuses its cache and its CUDA graphs.
 
-    A prompt is all that the model reads, so one that begins a text starts with `end_of_text`.
-    Without `cached`, every step computes the whole text again: that is the reference.
+    In a dtype other than that of the weights it works on a copy of them, which later training does not reach.
     """
+
+    def __init__(self, decoder: Decoder, dtype: torch.dtype | None = None) -> None:
+        self.device = decoder.head_weight.device
+        self.decoder, self.paths = for_decoding(decoder, dtype or decoder.dtype)
+        self.paths["step"] = "CUDA graph" if is_nvidia(self.device) else "eager"
+        self._idle: Step | None = None
+
+    def describe(self) -> str:
+        return ", ".join(f"{part} {path}" for part, path in self.paths.items())
+
+    def stream(
+        self,
+        prompts: Prompts,
+        stop_ids: Container[int],
+        sampling: Sampling,
+        batch_size: int = 16,
+        dropped: Container[int] = (),
+        cached: bool = True,
+    ) -> Iterator[tuple[int, int]]:
+        """(number of the prompt, its next token) as they come, until each has come to a stop id or `max_new_tokens`.
+
+        A prompt is all that the model reads, so one that begins a text starts with end-of-text. The caller can end
+        one early, by adding its number to `dropped`. Without `cached`, every step computes the whole text again.
+        """
+        streams = _random_streams(prompts, sampling)
+        size = 1 if sees_its_place(self.decoder) else batch_size
+        continued = self._continued if cached else self._recomputed
+
+        def tokens() -> Iterator[tuple[int, int]]:
+            for first in range(0, len(prompts) if sampling.max_new_tokens else 0, size):
+                batch = slice(first, first + size)
+                running = list(range(len(prompts))[batch])
+                for chosen in continued(*_left_padded(prompts[batch], self.device), streams[batch], sampling):
+                    running = [n for n in running if chosen[n - first] not in stop_ids]
+                    yield from ((n, chosen[n - first]) for n in running)
+                    if not (running := [n for n in running if n not in dropped]):
+                        break
+
+        return tokens()
+
+    def generate(
+        self, prompts: Prompts, stop_ids: Container[int], sampling: Sampling, batch_size: int = 16, cached: bool = True
+    ) -> list[list[int]]:
+        """Each prompt's new tokens, without the stop id that may have ended them."""
+        continuations: list[list[int]] = [[] for _ in prompts]
+        for number, token in self.stream(prompts, stop_ids, sampling, batch_size, cached=cached):
+            continuations[number].append(token)
+        return continuations
+
+    @torch.no_grad()
+    def _continued(
+        self, tokens: Tensor, document_ids: Tensor, streams: Sequence[random.Random], sampling: Sampling
+    ) -> Iterator[list[int]]:
+        """Each step's tokens. The prompts go through in slices, and every later token through the fixed step."""
+        end = tokens.shape[1] + sampling.max_new_tokens
+        step, self._idle = self._idle, None  # two streams at once must not share it
+        if step is None or not step.fits(len(tokens), end, sampling):
+            del step  # frees its cache first
+            step = Step(self.decoder, len(tokens), end, sampling, self.paths["step"] == "CUDA graph")
+        try:
+            *_, states = feed(self.decoder, tokens, document_ids, step.cleared_caches())
+            yield from step.begin(document_ids, states, draw(streams, sampling.max_new_tokens))
+            while step.length < end:
+                yield from step.advance(min(STEPS_AHEAD if step.graphed else 1, end - step.length))
+        finally:
+            if step.waits:
+                self.paths["step"] = "eager, since the model's code makes the host wait for the GPU"
+            self._idle = step
+
+    @torch.no_grad()
+    def _recomputed(
+        self, tokens: Tensor, document_ids: Tensor, streams: Sequence[random.Random], sampling: Sampling
+    ) -> Iterator[list[int]]:
+        """The same without a cache: the reference."""
+        for _ in range(sampling.max_new_tokens):
+            logits = self.decoder.logits(self.decoder(tokens, document_ids, alone=True)[:, -1])
+            chosen = sampling.choose(logits[:, : self.decoder.config.vocab_size], streams)
+            tokens, document_ids = torch.cat([tokens, chosen[:, None]], 1), F.pad(document_ids, (0, 1), value=1)
+            yield chosen.tolist()
+
+
+def _random_streams(prompts: Prompts, sampling: Sampling) -> list[random.Random]:
     seen: Counter[tuple[int, ...]] = Counter()
     streams = []
     for prompt in map(tuple, prompts):
@@ -92,57 +140,29 @@ def stream_tokens(
             )
         seen[prompt] += 1  # a prompt given twice gets two different samples
         streams.append(random.Random(f"{sampling.seed} {seen[prompt]} {prompt}"))
-    rows = 1 if sees_its_place(decoder) else batch_size
-    return (
-        (batch.start + row, token)
-        for batch in (slice(first, first + rows) for first in range(0, len(prompts), rows))
-        for row, token in _stream_batch(decoder, prompts[batch], streams[batch], end_of_text, sampling, cached)
-    )
+    return streams
 
 
-@torch.no_grad()
-def _stream_batch(
-    decoder: Decoder,
-    prompts: Sequence[Sequence[int]],
-    streams: Sequence[random.Random],
-    end_of_text: int,
-    sampling: Sampling,
-    cached: bool,
+def _left_padded(prompts: Prompts, device: torch.device) -> tuple[Tensor, Tensor]:
+    """The tokens and their document ids."""
+    longest = max(map(len, prompts))
+    tokens = torch.stack([F.pad(torch.tensor(prompt), (longest - len(prompt), 0)) for prompt in prompts])
+    document_ids = torch.stack([torch.arange(longest) >= longest - len(prompt) for prompt in prompts]).int()
+    return tokens.to(device), document_ids.to(device)
+
+
+def stream_tokens(
+    decoder: Decoder, prompts: Prompts, end_of_text: int, sampling: Sampling, batch_size: int = 16, cached: bool = True
 ) -> Iterator[tuple[int, int]]:
-    device, longest = decoder.head_weight.device, max(map(len, prompts))
-    capacity = longest + sampling.max_new_tokens
-    tokens = torch.stack([F.pad(torch.tensor(p), (longest - len(p), sampling.max_new_tokens)) for p in prompts])
-    document_ids = torch.stack([torch.arange(capacity) >= longest - len(p) for p in prompts]).int()
-    tokens, document_ids = tokens.to(device), document_ids.to(device)
-    caches = [KeyValueCache(capacity) for _ in decoder.blocks]
-    running = list(range(len(prompts)))
-    for length in range(longest, capacity):
-        if cached:
-            *_, states = feed(decoder, tokens[:, caches[0].length : length], document_ids, caches)
-        else:
-            states = decoder(tokens[:, :length], document_ids[:, :length], alone=True)
-        logits = decoder.logits(states[:, -1])[:, : decoder.config.vocab_size]
-        tokens[:, length] = sampling.choose(logits.nan_to_num(), streams)  # a diverged model still gets valid ids
-        chosen = tokens[:, length].tolist()
-        running = [row for row in running if chosen[row] != end_of_text]
-        if not running:
-            return
-        yield from ((row, chosen[row]) for row in running)
+    """`Generator.stream` for a single use."""
+    return Generator(decoder).stream(prompts, {end_of_text}, sampling, batch_size, cached=cached)
 
 
 def generate(
-    decoder: Decoder,
-    prompts: Sequence[Sequence[int]],
-    end_of_text: int,
-    sampling: Sampling,
-    batch_size: int = 16,
-    cached: bool = True,
+    decoder: Decoder, prompts: Prompts, end_of_text: int, sampling: Sampling, batch_size: int = 16, cached: bool = True
 ) -> list[list[int]]:
-    """Each prompt's new tokens, without the `end_of_text` that may have ended them."""
-    continuations: list[list[int]] = [[] for _ in prompts]
-    for number, token in stream_tokens(decoder, prompts, end_of_text, sampling, batch_size, cached):
-        continuations[number].append(token)
-    return continuations
+    """`Generator.generate` for a single use."""
+    return Generator(decoder).generate(prompts, {end_of_text}, sampling, batch_size, cached)
 
 
 def continuation_text(decode: Callable[[list[int]], str], prompt: Sequence[int], new: Sequence[int]) -> str:

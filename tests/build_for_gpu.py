@@ -52,6 +52,8 @@ def main(capability):
     from losses.kernel import fp8_softmax, triton_softmax_gradient
     from model import mlp_fp8, mlp_fused, mlp_triton, muon_kernel
     from model.attention import fused, tiles
+    from model.config import DecoderConfig
+    from model.decoding.backends import OneQuery
 
     built, half = pretend(capability), {"dtype": torch.bfloat16}
     with (
@@ -64,6 +66,9 @@ def main(capability):
     mlp_triton.situ_glu_backward(hidden, mlp_triton.situ_glu_forward(hidden, 4.0, 25.0), 4.0, 25.0)
     for weights in (per_row, None):
         triton_softmax_gradient(logits, per_row.long(), weights, 1e-4, per_row, per_row)
+    q, kv = torch.empty(1, 6, 1, 128, **half), torch.empty(1, 2, 256, 128, **half)
+    one_query = OneQuery(DecoderConfig(1), q.device, q.dtype)
+    one_query.attend_split(q, kv, kv, torch.ones(1, 1, 1, 256, dtype=torch.bool), None, 0.0, torch.tensor([9]))
     if capability >= 89:
         mlp_fp8._activation(hidden, 4.0, 25.0)
         mlp_fp8._gradients(hidden, hidden[:, :2048], 4.0, 25.0)

@@ -4,6 +4,8 @@ from torch import Tensor
 
 
 class KeyValueCache:
+    """Allocated once, at its first use, with zeros in the columns that are still to come."""
+
     def __init__(self, capacity: int) -> None:
         self.capacity, self.length = capacity, 0
         self._store: Tensor | None = None
@@ -11,20 +13,45 @@ class KeyValueCache:
 
     def extend_tokens(self, tokens: Tensor) -> Tensor:
         """Append [batch, new], and return all tokens so far. It comes before `extend`, for tables of bigrams."""
-        if self._tokens is None:
-            self._tokens = tokens.new_zeros(len(tokens), self.capacity)
-        stop = self.length + tokens.shape[1]
-        self._tokens[:, self.length : stop] = tokens
-        return self._tokens[:, :stop]
+        so_far = self.token_columns(self.length + tokens.shape[1], like=tokens)
+        so_far[:, self.length :] = tokens
+        return so_far
 
     def extend(self, k: Tensor, v: Tensor) -> tuple[Tensor, Tensor]:
-        """Append [rows, heads, new, head_dim], and return all keys and values so far."""
-        rows, heads, new, head_dim = k.shape
-        start, stop = self.length, self.length + new
+        """Append [batch, heads, new, head_dim], and return all keys and values so far."""
+        start, stop = self.length, self.length + k.shape[2]
         if stop > self.capacity:
             raise ValueError(f"The cache holds {self.capacity} positions, not {stop}.")
-        if self._store is None:
-            self._store = k.new_empty(2, rows, heads, self.capacity, head_dim)
-        self._store[0, :, :, start:stop], self._store[1, :, :, start:stop] = k, v
+        keys, values = self.columns(stop, like=k)
+        keys[:, :, start:], values[:, :, start:] = k, v
         self.length = stop
-        return self._store[0, :, :, :stop], self._store[1, :, :, :stop]
+        return keys, values
+
+    def columns(self, count: int, like: Tensor) -> tuple[Tensor, Tensor]:
+        if self._store is None:
+            self._store = like.new_zeros(2, *like.shape[:2], self.capacity, like.shape[3])
+        return self._store[0, :, :, :count], self._store[1, :, :, :count]
+
+    def token_columns(self, count: int, like: Tensor) -> Tensor:
+        if self._tokens is None:
+            self._tokens = like.new_zeros(len(like), self.capacity)
+        return self._tokens[:, :count]
+
+    def clear(self) -> None:
+        self.length = 0
+        if self._store is not None:
+            self._store.zero_()  # a masked value still gets a weight of 0, and 0 times a stale NaN is NaN
+
+
+class FixedCache(KeyValueCache):
+    """The first `span` columns of `cache`, written at a column that a tensor holds, so that no shape ever changes."""
+
+    def __init__(self, cache: KeyValueCache, span: int, column: Tensor) -> None:
+        self.cache, self.span, self.column = cache, span, column
+
+    def extend(self, k: Tensor, v: Tensor) -> tuple[Tensor, Tensor]:
+        keys, values = self.cache.columns(self.span, like=k)
+        return keys.index_copy_(2, self.column, k), values.index_copy_(2, self.column, v)
+
+    def extend_tokens(self, tokens: Tensor) -> Tensor:
+        return self.cache.token_columns(self.span, like=tokens).index_copy_(1, self.column, tokens)

@@ -26,6 +26,7 @@ class Context(NamedTuple):
     first_values: Tensor | None = None
     follows: Tensor | None = None  # for the key shift
     table_rows: Tensor | None = None  # of this layer's value embedding
+    column: Tensor | None = None  # of the one new token, in a cache of fixed shape
 
 
 class Attention(nn.Module):
@@ -71,7 +72,7 @@ class Attention(nn.Module):
             k, v = cache.extend(k, v)
             if context.follows is not None:
                 k = shift_keys(k.transpose(1, 2), context.follows).transpose(1, 2)
-            out = backend.attend_split(q, k, v, context.plan, self.score_mod, dropout)
+            out = backend.attend_split(q, k, v, context.plan, self.score_mod, dropout, context.column)
         if self.output_gate is not None:
             out = (out * self.output_gate(x)).to(out.dtype)
         shares_values = self.settings.value_residual and self.value_mix is None

@@ -2,7 +2,7 @@
 
 import math
 from itertools import pairwise
-from typing import Literal, NamedTuple
+from typing import Any, Literal, NamedTuple
 
 import torch
 import torch.nn.functional as F
@@ -140,8 +140,8 @@ class Reference(Backend):
         return self.attend_split(*self.split(qkv), plan, custom, dropout)
 
     def attend_split(
-        self, q: Tensor, k: Tensor, v: Tensor, plan: Tensor, custom: ScoreMod | None, dropout: float
+        self, q: Tensor, k: Tensor, v: Tensor, plan: Tensor, custom: ScoreMod | None, dropout: float, column: Any = None
     ) -> Tensor:
-        """The same for keys and values that reach further back than the queries, as in a cache."""
-        score_mod = self.scoring(custom).score_mod(self.heads, k.shape[2] - q.shape[2])
+        """The same for the keys and values of a cache. The queries lie at their end, or else from `column` on."""
+        score_mod = self.scoring(custom).score_mod(self.heads, k.shape[2] - q.shape[2] if column is None else column)
         return attend(q, k, v, score_mod, plan, dropout=dropout).out.transpose(1, 2)

@@ -83,6 +83,16 @@ def test_generation_equals_that_of_the_hf_model(saved, theirs):
     assert got == theirs(path).generate_until(asked) and len(got[0]) < len(whole[0])
 
 
+def test_generation_in_a_batch_stops_each_request_at_its_own_words(saved):
+    path = saved({"tie_embeddings": False}, edit=lambda decoder: decoder.head_weight[32:127].mul_(3)).path
+    ours, contexts = adapter(path), ["A", "Far too long " * 9, "Two words"]
+    whole = ours.generate_until(requests([(text, {"until": [], "max_gen_toks": 12}) for text in contexts]))
+    stops = [whole[0][2:4], whole[1][8:10], "never"]
+    asked = [(text, {"until": [stop], "max_gen_toks": 12}) for text, stop in zip(contexts, stops, strict=True)]
+    cut = [text.partition(stop)[0] for text, stop in zip(whole, stops, strict=True)]
+    assert ours.generate_until(requests([*asked, ("A", {"until": [], "max_gen_toks": 5})])) == [*cut, whole[0][:5]]
+
+
 def test_requests_do_not_share_a_row_under_a_score_mod_that_reads_its_place(saved, own_score_mod):
     ours = adapter(saved(own_score_mod.changes).path, score_mod=own_score_mod.target)
     assert_same(ours.loglikelihood(requests(PAIRS)), [ours.loglikelihood(requests([pair]))[0] for pair in PAIRS])
