@@ -9,6 +9,7 @@ from capstan.run.base import RunCallback, checked
 from capstan.run.side_jobs import side_job
 from model.probe import probe
 from model.settings import Count
+from model.sharding import local, norms
 
 
 @side_job("the health check")
@@ -18,6 +19,8 @@ class Health(RunCallback):
     - Per layer, the largest attention score and the shares of scores and gates near their caps; and the mean
       log-partition. They come from a plain forward pass over the start of the step's first sequence.
     - Per layer and for the rest, the norm of the gradient before clipping and of the update.
+
+    Under FSDP2 every rank takes part, and rank 0 does wait, for the weights that it gathers.
     """
 
     @checked("callbacks.health")
@@ -35,29 +38,33 @@ class Health(RunCallback):
 
     def on_before_optimizer_step(self, trainer: Any, pl_module: Any, optimizer: Any) -> None:
         step = trainer.global_step + 1
-        if not trainer.is_global_zero or (step % self.every_n_steps and step != trainer.max_steps):
+        if not (trainer.is_global_zero or pl_module.sharded) or (
+            step % self.every_n_steps and step != trainer.max_steps
+        ):
             return
         gradients = [torch.zeros_like(p) if p.grad is None else p.grad for p in self._weights]
-        norms = self._norms(gradients)
-        self._gradient_shares = {name: norm / norms["all"] for name, norm in norms.items() if name != "all"}
-        self._before = [weight.detach().clone() for weight in self._weights]  # the activations are freed by now
+        sizes = self._norms(gradients)
+        self._gradient_shares = {name: norm / sizes["all"] for name, norm in sizes.items() if name != "all"}
+        self._before = [local(weight).detach().clone() for weight in self._weights]  # the activations are freed by now
 
     @torch.no_grad()
     def on_train_batch_end(self, trainer: Any, pl_module: Any, outputs: Any, batch: Any, batch_idx: int) -> None:
         if not self._before:
             return
         updates, self._before = self._before, []
-        torch._foreach_sub_(updates, self._weights)
+        torch._foreach_sub_(updates, [local(weight) for weight in self._weights])
         metrics = {f"update_norm/{name}": norm for name, norm in self._norms(updates).items()}
         del updates
         metrics["weight_norm"] = self._norms(self._weights)["all"]
         total = pl_module.step_metrics["grad_norm"]  # free of fp16's loss scale
         metrics |= {f"grad_norm/{name}": share * total for name, share in self._gradient_shares.items()}
         first = (batch[key][0, :1] for key in ("inputs", "document_ids"))
-        metrics |= probe(pl_module.decoder, *first)
-        trainer.collect({f"health/{key}": value for key, value in metrics.items()})
+        decoder = pl_module.whole_decoder()
+        if trainer.is_global_zero:
+            metrics |= probe(decoder, *first)
+            trainer.collect({f"health/{key}": value for key, value in metrics.items()})
 
     def _norms(self, tensors: list[Tensor]) -> dict[str, Tensor]:
-        each = torch._foreach_norm(tensors)
-        norms = {name: torch.stack([each[i] for i in indices]).norm() for name, indices in self._groups.items()}
-        return {**norms, "all": torch.stack(list(norms.values())).norm()}
+        each = norms(tensors, like=self._weights[0]).unbind()
+        groups = {name: torch.stack([each[i] for i in indices]).norm() for name, indices in self._groups.items()}
+        return {**groups, "all": torch.stack(list(groups.values())).norm()}

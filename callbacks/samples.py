@@ -56,11 +56,13 @@ class Samples(RunCallback):
             self.rows = [row for row in continue_log(trainer.folder, FILE) if row.keys() >= set(COLUMNS)]
 
     def on_step_end(self, trainer: RunTrainer) -> None:
-        step, decoder = trainer.global_step, trainer.module.decoder
+        step = trainer.global_step
         due = trainer.at_last_step or (self.every_n_steps and step % self.every_n_steps == 0)
-        if not (due and self.prompts and trainer.is_global_zero):
+        if not (due and self.prompts):
             return
-        trainer.paused = True
+        trainer.paused, decoder = True, trainer.module.whole_decoder()
+        if not trainer.is_global_zero:
+            return
         weights = decoder.state_dict()
         if trainer.at_last_step or trainer.world_size == 1:
             self.job.finish()

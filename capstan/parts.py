@@ -18,10 +18,12 @@ from lightning.pytorch.utilities.warnings import PossibleUserWarning
 from capstan.refusal import Refusal
 from capstan.run.base import require
 from capstan.run.folder import RunFolder
+from capstan.run.sharded import ShardedStrategy, check_shardable
 from capstan.run.strategy import Hardware, choose_hardware, choose_strategy
 from capstan.run.trainer import RunTrainer
 from data import TextDataModule, Tokenizer
 from losses import LinearCrossEntropy
+from model.optim import OptimConfig
 from model.settings import Count
 
 __all__ = ["Hardware", "build_data", "build_loss", "build_trainer", "choose_hardware"]
@@ -88,9 +90,10 @@ def build_trainer(
         raise Refusal(f"trainer.{key} does not apply here. {_NOT_FOR_TRAINER[key]}")
     _check_keys("trainer", config["trainer"], Trainer)
     arguments = _build_each("trainer", config["trainer"])
-    arguments["strategy"] = choose_strategy(arguments["strategy"], hardware.ranks)
+    minutes = config.get("rank_timeout_minutes", 30)
+    arguments["strategy"] = choose_strategy(arguments["strategy"], hardware.ranks, minutes)
     if config["model"]["cuda_graph"] is True and isinstance(arguments["strategy"], ParallelStrategy):
-        raise Refusal("model.cuda_graph=true works on one GPU, without DDP. Set model.cuda_graph=false.")
+        raise Refusal("model.cuda_graph=true works on one GPU, without DDP or FSDP2. Set model.cuda_graph=false.")
     if arguments["val_check_interval"] is None:
         arguments["val_check_interval"] = steps
     for key in ("val_check_interval", "log_every_n_steps"):
@@ -104,6 +107,8 @@ def build_trainer(
     watchers = [_build_watcher(key, settings, run.path) for key, settings in named.items() if settings]
     callbacks = [watcher for watcher in watchers if isinstance(watcher, Callback)]
     loggers = [watcher for watcher in watchers if isinstance(watcher, Logger)]
+    if isinstance(arguments["strategy"], ShardedStrategy):
+        check_shardable(OptimConfig.from_dict(config["optim"]), callbacks)
     run.command = list(command)
     try:
         return RunTrainer(run, callbacks, hardware.environment, loggers=loggers, **arguments)

@@ -16,6 +16,7 @@ epochs: null # the run's length in passes over the training data, unless trainer
 
 run_dir: null # null: a new folder under outputs/, or the folder that `resume` names
 cache_dir: null # token stores; null: the user's cache folder
+rank_timeout_minutes: 30 # how long a rank waits for the others, also while they prepare data or save
 
 resume: null # a run folder or a checkpoint; auto: continue run_dir if it has a checkpoint
 init_from: null # a run folder or a checkpoint whose weights begin a new run

@@ -7,16 +7,19 @@ from contextlib import nullcontext
 from typing import Any
 
 import torch
+import torch.distributed as dist
 from lightning.pytorch import LightningModule
-from lightning.pytorch.strategies import ParallelStrategy
+from lightning.pytorch.strategies import ModelParallelStrategy, ParallelStrategy
 from lightning.pytorch.utilities.model_helpers import is_overridden
 from torch import Tensor
 
 from model import Decoder, SettingError
 from model.cuda_graph import GraphedStep
-from model.gradient_guard import GradientGuard
-from model.muon import muon_path
+from model.decoder import plain_decoder
 from model.optim import DecoderOptimizer, OptimConfig
+from model.optim.guard import GradientGuard
+from model.optim.muon import muon_path
+from model.sharding import gather, local, shard
 
 
 class LanguageModel(LightningModule):
@@ -46,6 +49,14 @@ class LanguageModel(LightningModule):
         self.validation_metrics: dict[str, float] = {}
         self._configured = False
 
+    @property
+    def sharded(self) -> bool:
+        return isinstance(self.trainer.strategy, ModelParallelStrategy)
+
+    @property
+    def _ranks(self) -> Any:
+        return dist.group.WORLD if self.trainer.world_size > 1 else None
+
     def configure_model(self) -> None:
         if self._configured:  # a callback may have asked for it early
             return
@@ -54,9 +65,13 @@ class LanguageModel(LightningModule):
         self._configured = True
         self.valid_bytes = self.valid_bytes or self.trainer.datamodule.valid_bytes  # type: ignore[attr-defined]
         device = self.trainer.strategy.root_device
-        self.to(device)
+        if not self.sharded:
+            self.to(device)
         paths = self.decoder.prepare(device, self.compute_dtype)
         self.paths = {**paths.describe(), "loss": self.loss.prepare(device, self.compute_dtype, self.decoder)}
+        if self.sharded:  # only now, since the backends' trials copy whole modules
+            shard(self.decoder, self.device_mesh["data_parallel"])  # type: ignore[index]
+            self.paths["sharding"] = "fsdp2"
         if self.optim.name == "muon":
             self.paths["muon"] = muon_path(device)
         self._micro_step: Callable[..., Tensor] = self.micro_step
@@ -72,7 +87,7 @@ class LanguageModel(LightningModule):
         self._configured = False
 
     def _backward_has_hooks(self) -> bool:
-        """Whether DDP or a callback needs Python to run during a backward pass, which a replayed graph leaves out."""
+        """Whether the ranks or a callback need Python to run during a backward pass, which a graph leaves out."""
         return isinstance(self.trainer.strategy, ParallelStrategy) or any(
             is_overridden(hook, callback)
             for callback in self.trainer.callbacks  # type: ignore[attr-defined]
@@ -82,7 +97,7 @@ class LanguageModel(LightningModule):
     def configure_optimizers(self) -> DecoderOptimizer:
         if self.trainer.max_steps < 1:
             raise SettingError("The schedule needs the run's length. Give the Trainer max_steps.")
-        self.optimizer = DecoderOptimizer(self.decoder, self.optim)
+        self.optimizer = DecoderOptimizer(self.decoder, self.optim, self._ranks)
         if self.initial_optimizer_state is not None:
             self.optimizer.load_state_dict(self.initial_optimizer_state)
             self.initial_optimizer_state = None
@@ -109,18 +124,19 @@ class LanguageModel(LightningModule):
         """`inputs`, `targets` and `document_ids` are [micro_batches, sequences, seq_len]."""
         step, ranks, strategy = self.global_step, self.trainer.world_size, self.trainer.strategy
         self._reseed(step)
-        # DDP averages over ranks, so this makes the step's loss the mean over all its targets, however they are split.
+        # Ranks average their gradients, so this makes the loss the mean over all the step's targets, however split.
         divisor = max(batch["target_count"], 1) / ranks
         count = len(batch["inputs"])
         parts = []
         for index in range(count):
-            local = index < count - 1 and isinstance(strategy, ParallelStrategy)
-            with strategy.block_backward_sync() if local else nullcontext():  # type: ignore[attr-defined]
+            # DDP waits for the last one. FSDP2 reduces each, and so never holds whole gradients.
+            early = index < count - 1 and isinstance(strategy, ParallelStrategy)
+            with strategy.block_backward_sync() if early else nullcontext():  # type: ignore[attr-defined]
                 inputs, targets, ids = (batch[key][index] for key in ("inputs", "targets", "document_ids"))
                 parts.append(self._micro_step(inputs, targets, ids, divisor))
         losses, self._micro_step = sum(parts[1:], start=parts[0]), self._next_micro_step
         if ranks > 1:
-            losses = strategy.reduce(losses, reduce_op="sum") / ranks
+            dist.all_reduce(losses.div_(ranks))  # Lightning's `reduce` adds a barrier, which makes the host wait
 
         norm, gradient_divisor, skip = self.guard([p.grad for p in self.optimizer.weights if p.grad is not None])
         self.optimizers().step(divisor=gradient_divisor, skip=skip)  # type: ignore[union-attr, call-overload]
@@ -169,6 +185,8 @@ class LanguageModel(LightningModule):
         self._sums.index_add_(0, source, sums)
 
     def on_validation_epoch_end(self) -> None:
+        if self.sharded:
+            self.decoder.reshard()  # type: ignore[operator]  # no backward pass has let the head go
         if self.trainer.sanity_checking:
             return
         sums = self.trainer.strategy.reduce(self._sums, reduce_op="sum").cpu()
@@ -185,6 +203,18 @@ class LanguageModel(LightningModule):
                 self.validation_metrics[f"{name}/bits_per_byte"] = nats / math.log(2) / size
         for key, value in self.validation_metrics.items():  # the same on every rank
             self.log(key, torch.tensor(value, dtype=torch.float64), prog_bar=key == "val/loss", batch_size=1)
+
+    def whole_decoder(self) -> Decoder:
+        """One that rank 0 can run alone, between steps. Every rank must call this, since shards are gathered for it."""
+        if not self.sharded:
+            return self.decoder
+        # By way of main memory: if the GPU has no room, rank 0 finds that out when no other rank waits for it.
+        weights = {name: gather(local(tensor), tensor) for name, tensor in self.decoder.state_dict().items()}
+        if not self.trainer.is_global_zero:
+            return self.decoder
+        twin = plain_decoder(self.decoder.config, weights).to(self.device)
+        twin.compute_dtype = self.compute_dtype
+        return twin
 
     def on_save_checkpoint(self, checkpoint: dict[str, Any]) -> None:
         checkpoint["gradient_guard"] = self.guard.state_dict()

@@ -2,12 +2,13 @@
 
 import subprocess
 from collections.abc import Mapping
+from datetime import timedelta
 from typing import Any
 
 import torch
 from lightning.pytorch import Trainer
 from lightning.pytorch.loops import _TrainingEpochLoop
-from lightning.pytorch.strategies import DDPStrategy
+from lightning.pytorch.strategies import DDPStrategy, ModelParallelStrategy, Strategy
 from torch.nn.parallel import DistributedDataParallel
 
 
@@ -71,6 +72,19 @@ class MainStreamDDP(DDPStrategy):
 
     def _setup_model(self, model: torch.nn.Module) -> DistributedDataParallel:
         return DistributedDataParallel(model, device_ids=self.determine_ddp_device_ids(), **self._ddp_kwargs)
+
+
+class DataParallelMesh(ModelParallelStrategy):
+    """By default Lightning makes the devices of a node tensor-parallel."""
+
+    def setup_environment(self) -> None:
+        self._data_parallel_size, self._tensor_parallel_size = self.num_nodes * self.num_processes, 1
+        super().setup_environment()
+
+
+def timeout_of(strategy: Strategy) -> timedelta | None:
+    """How long its ranks wait for each other."""
+    return getattr(strategy, "_timeout", None)
 
 
 def forks_ranks(strategy: DDPStrategy) -> bool:

@@ -5,6 +5,7 @@ import signal
 import threading
 import time
 from contextlib import suppress
+from datetime import timedelta
 from typing import Any
 
 import torch
@@ -28,9 +29,10 @@ class StepRequests:
         self._previous: dict[int, Any] = {}
         self._group: Any = None
 
-    def listen(self) -> None:
+    def listen(self, timeout: timedelta | None = None) -> None:
         if dist.is_available() and dist.is_initialized():
-            self._group = dist.new_group(backend="gloo")  # on the CPU, so that agreeing never waits for a GPU
+            # On the CPU, so that agreeing never waits for a GPU.
+            self._group = dist.new_group(backend="gloo", timeout=timeout)
         if threading.current_thread() is threading.main_thread():
             self._previous = {number: signal.signal(number, self._on_signal) for number in STOP_SIGNALS}
 

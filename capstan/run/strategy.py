@@ -1,8 +1,9 @@
 """Where a run computes: its devices, who starts its ranks, and how they share the model."""
 
 import os
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from dataclasses import dataclass
+from datetime import timedelta
 from functools import partial
 from typing import Any, Literal
 
@@ -20,16 +21,19 @@ from lightning.pytorch.utilities.exceptions import MisconfigurationException
 from capstan.refusal import Refusal, say
 from capstan.run.base import require
 from capstan.run.internals import MainStreamDDP, forks_ranks
+from capstan.run.sharded import ShardedStrategy
 from model.hardware import DTYPES
-from model.settings import Count
+from model.settings import Count, Positive
 
 _PRECISION_ALIASES = {"32": "32-true", "bf16": "bf16-mixed", "16": "16-mixed"}
 _DDP = partial(MainStreamDDP, gradient_as_bucket_view=True)
-STRATEGIES = {
+STRATEGIES: dict[str, Callable[..., Strategy]] = {
     "ddp": _DDP,
     "ddp_find_unused_parameters_false": _DDP,
     "ddp_find_unused_parameters_true": partial(_DDP, find_unused_parameters=True),
+    "fsdp2": ShardedStrategy,
 }
+_LAST_STEP_ID = 2**32 - 17  # SLURM gives its batch shell and its interactive shell higher ones, or none
 
 
 @dataclass(frozen=True)
@@ -91,13 +95,17 @@ def choose_hardware(trainer: Mapping[str, Any]) -> Hardware:
     return Hardware(device, DTYPES[precision], indices, environment, nodes)
 
 
-def choose_strategy(wanted: Any, ranks: int = 1) -> Strategy | Literal["auto"]:
-    """`trainer.strategy`, a name or an object, as Lightning takes it. `auto` is DDP where there are several ranks."""
+def choose_strategy(wanted: Any, ranks: int = 1, minutes: float = 30) -> Strategy | Literal["auto"]:
+    """`trainer.strategy`, a name or an object, as Lightning takes it. `auto` is DDP where there are several ranks.
+
+    A rank waits `minutes` for the others, unless the strategy is an object, which has its own timeout.
+    """
+    require("rank_timeout_minutes", minutes, Positive)
     if wanted == "auto":
         wanted = "ddp" if ranks > 1 else wanted
     if isinstance(wanted, str) and wanted in STRATEGIES:
-        wanted = STRATEGIES[wanted]()
-    if isinstance(wanted, DDPStrategy) and not forks_ranks(wanted):
+        wanted = STRATEGIES[wanted](timeout=timedelta(minutes=minutes))
+    if isinstance(wanted, ShardedStrategy) or (isinstance(wanted, DDPStrategy) and not forks_ranks(wanted)):
         # Compiled block by block, gradients already go out between blocks; Dynamo need not split the graphs further.
         torch._dynamo.config.optimize_ddp = False
     elif not (ranks == 1 and (wanted == "auto" or isinstance(wanted, SingleDeviceStrategy))):
@@ -112,10 +120,20 @@ def choose_strategy(wanted: Any, ranks: int = 1) -> Strategy | Literal["auto"]:
 def _cluster_environment() -> ClusterEnvironment:
     if TorchElasticEnvironment.detect():
         return TorchElasticEnvironment()
-    # A job of one task starts its own ranks, as it would outside SLURM. Requeueing is the batch script's business.
-    if int(os.environ.get("SLURM_NTASKS", 1)) > 1 and SLURMEnvironment.detect():
-        return SLURMEnvironment(auto_requeue=False)
-    return LightningEnvironment()
+    # A job's only task, and its batch shell, start their own ranks, as they would outside SLURM.
+    tasks, nodes = (int(os.environ.get(f"SLURM_{name}", 1)) for name in ("NTASKS", "NNODES"))
+    if tasks == 1 or not SLURMEnvironment.detect():
+        return LightningEnvironment()
+    if not 0 <= int(os.environ.get("SLURM_STEP_ID", -1)) <= _LAST_STEP_ID:
+        if nodes == 1:
+            return LightningEnvironment()
+        raise Refusal(
+            f"This job has {nodes} nodes, but without srun nothing runs on the others.\n"
+            f"Put srun before the command, and set trainer.devices={tasks // nodes} trainer.num_nodes={nodes}."
+        )
+    if "SLURM_NTASKS_PER_NODE" not in os.environ:
+        raise Refusal(f"SLURM may spread these {tasks} tasks unevenly. Ask for --ntasks-per-node={tasks // nodes}.")
+    return SLURMEnvironment(auto_requeue=False)  # requeueing is the batch script's business
 
 
 def _check_ranks(environment: ClusterEnvironment, devices: int, nodes: int) -> None:

@@ -22,7 +22,7 @@ from capstan.run.base import RunCallback
 from capstan.run.checkpoint_io import read_checkpoint, write_checkpoint
 from capstan.run.failures import explain, require_progress
 from capstan.run.folder import RunFolder
-from capstan.run.internals import StepTrainer
+from capstan.run.internals import StepTrainer, timeout_of
 from capstan.run.metrics import MetricQueue, Row
 from capstan.run.ranks import Children
 from capstan.run.side_jobs import SideJob
@@ -177,7 +177,7 @@ class _Setup(Callback):
     """What a run cannot do without, ahead of the callbacks that the config names."""
 
     def setup(self, trainer: Any, pl_module: LightningModule, stage: str) -> None:
-        trainer.requests.listen()
+        trainer.requests.listen(timeout_of(trainer.strategy))
         trainer.children = Children(trainer.take_children())
         trainer.children.watch(trainer.abandon)
         trainer.folder.settle(trainer)

@@ -2,7 +2,7 @@
 accelerator: auto # cpu | cuda | auto | mps (untried)
 devices: 1 # on each node: a count, a list of GPU indices, or auto for all
 num_nodes: 1
-strategy: auto # DDP when there are several ranks
+strategy: auto # auto (DDP when there are several ranks) | ddp | fsdp2 (sharded)
 precision: 32-true # 32-true | bf16-mixed | 16-mixed (with loss scaling)
 
 max_steps: null # null: follows from total_tokens

@@ -3,6 +3,8 @@
 import torch
 from torch import Tensor
 
+from model.sharding import norms
+
 _INITIAL_LOSS_SCALE = 2.0**16
 _STEPS_TO_DOUBLE_SCALE = 2000
 _SPIKE_MEMORY = 20  # steps that the usual norm averages over, and that pass before the rule applies
@@ -30,7 +32,7 @@ class GradientGuard:
 
     def __call__(self, gradients: list[Tensor]) -> tuple[Tensor, Tensor | None, Tensor]:
         """(norm, divisor, skip), each 0-d fp32. The divisor is None when it would always be 1."""
-        norm = torch.linalg.vector_norm(torch.stack(torch._foreach_norm(gradients)))
+        norm = torch.linalg.vector_norm(norms(gradients, gradients[0]))
         if self.scale_loss:
             norm = norm / self.loss_scale
         keep = finite = norm < float("inf")  # false for NaN too

@@ -3,12 +3,15 @@
 import functools
 from collections import defaultdict
 from collections.abc import Callable, Iterable
+from types import SimpleNamespace
 from typing import Any
 
 import torch
 from torch import Tensor
 
 from model.hardware import is_hopper, triton_obstacle
+from model.optim.owners import Owners
+from model.sharding import local
 
 NEWTON_SCHULZ = (3.4445, -4.7750, 2.0315)  # Keller Jordan's coefficients, as in torch.optim.Muon
 NORMUON_BETA = 0.9
@@ -54,10 +57,13 @@ class Muon(torch.optim.Optimizer):
 
     A group's `parts` treats each weight as that many matrices, one above another. `normuon` evens out the update over
     a matrix's longer side (arXiv 2510.05491). `cautious` decays only what the update shrinks too (arXiv 2510.12402).
+    `ranks` is a process group whose members have the same weights and gradients, and share out the matrices.
     """
 
     grad_scale: Tensor | None = None
     found_inf: Tensor | None = None
+    ranks: Any = None
+    whole_state = ("mean_squares",)  # the same on every rank, also where the weights are sharded
     _step_supports_amp_scaling = True  # how torch marks an optimizer that reads those two
 
     def __init__(
@@ -68,7 +74,9 @@ class Muon(torch.optim.Optimizer):
         momentum: float = 0.95,
         normuon: bool = False,
         cautious: bool = False,
+        ranks: Any = None,
     ) -> None:
+        self.ranks = ranks
         switches = {"parts": 1, "normuon": normuon, "cautious": cautious}
         super().__init__(params, {"lr": lr, "weight_decay": weight_decay, "momentum": momentum, **switches})
         if any(weight.ndim != 2 for group in self.param_groups for weight in group["params"]):
@@ -88,83 +96,88 @@ class Muon(torch.optim.Optimizer):
         return loss
 
     def _update(self, weights: list[Tensor], group: dict[str, Any]) -> None:
-        for weight in weights:
+        """Momentum and decay go element by element, on every rank. The rest needs whole matrices, and has one owner."""
+        rows, like, parts = [local(weight).data for weight in weights], weights[0], group["parts"]
+        for weight, own in zip(weights, rows, strict=True):
             if not self.state[weight]:
-                self.state[weight]["momentum_buffer"] = torch.zeros_like(weight)
-        like = weights[0]
-        scale = like.new_ones(()) if self.grad_scale is None else self.grad_scale
-        taken = like.new_ones((), dtype=torch.bool) if self.found_inf is None else self.found_inf == 0
-        grads = [weight.grad for weight in weights]
+                self.state[weight]["momentum_buffer"] = torch.zeros_like(own)
+        scale = rows[0].new_ones(()) if self.grad_scale is None else self.grad_scale
+        taken = rows[0].new_ones((), dtype=torch.bool) if self.found_inf is None else self.found_inf == 0
+        grads = [local(weight.grad) for weight in weights]
         momenta = [self.state[weight]["momentum_buffer"] for weight in weights]
-        advance, symmetric, apply = _passes(like.device)
-        updates = orthogonalize(advance(grads, momenta, scale, taken, group["momentum"], group["parts"]), symmetric)
-        squares = [self._mean_squares(weight, group["parts"]) for weight in weights] if group["normuon"] else []
+        squares = [self._mean_squares(weight, parts) for weight in weights] if group["normuon"] else []
+        running = torch.stack(squares) if squares else None
+        owners, passes = Owners(len(weights), like, self.ranks), _passes(like.device)
+
+        def work(directions: Tensor) -> Tensor:
+            updates = orthogonalize(passes.normalize(directions, parts), passes.symmetric)
+            if running is not None:
+                updates = passes.even_out(updates, running[owners.mine], taken)
+            return updates.reshape(directions.shape)
+
+        dtype = torch.float16 if like.is_cuda else like.dtype
+        updates = owners.map(work, passes.advance(grads, momenta, scale, taken, group["momentum"]), dtype)
+        if running is not None:
+            owners.agree(running)
+            torch._foreach_copy_(squares, running.unbind())
+        size = 0.2 * max(len(like) // parts, like.shape[1]) ** 0.5  # gives the update the RMS that AdamW's has
         rate = taken * group["lr"]  # a tensor, so that a new rate compiles nothing
-        apply(
-            [weight.data for weight in weights], updates, rate, group["weight_decay"], group["cautious"], squares, taken
-        )
+        passes.apply(rows, updates, size, rate, group["weight_decay"], group["cautious"])
 
     def _mean_squares(self, weight: Tensor, parts: int) -> Tensor:
         """NorMuon's state, [parts, longer side]. It starts afresh if a checkpoint split its matrices otherwise."""
         shape, state = (parts, max(len(weight) // parts, weight.shape[1])), self.state[weight]
         if "mean_squares" not in state or state["mean_squares"].shape != shape:
-            state["mean_squares"] = weight.new_zeros(shape)
+            state["mean_squares"] = local(weight).new_zeros(shape)
         return state["mean_squares"]
 
 
-def _advance(
-    grads: list[Any], momenta: list[Tensor], scale: Tensor, taken: Tensor, momentum: float, parts: int = 1
-) -> Tensor:
-    """Move the momenta, and return the Nesterov directions stacked, each of norm 1, in fp16 on a GPU."""
+def _advance(grads: list[Any], momenta: list[Tensor], scale: Tensor, taken: Tensor, momentum: float) -> Tensor:
+    """Move the momenta, and return the Nesterov directions stacked, in bf16 on a GPU."""
     directions = []
     for grad, average in zip(grads, momenta, strict=True):
         grad = torch.where(taken, grad / scale, average)
         average.lerp_(grad, 1 - momentum)
         directions.append(grad.lerp(average, momentum).to(torch.bfloat16 if grad.is_cuda else grad.dtype))
-    stacked = torch.stack(directions).to(momenta[0].dtype).view(len(grads) * parts, -1, grads[0].shape[1])
-    unit = stacked / torch.linalg.matrix_norm(stacked, keepdim=True).clamp(min=1e-7)
+    return torch.stack(directions)
+
+
+def _normalize(directions: Tensor, parts: int) -> Tensor:
+    """Split each matrix into `parts` of norm 1, in fp16 on a GPU."""
+    split = _wide(directions).view(len(directions) * parts, -1, directions.shape[2])
+    unit = split / torch.linalg.matrix_norm(split, keepdim=True).clamp(min=1e-7)
     return unit.half() if unit.is_cuda else unit
 
 
-def _even_out(updates: Tensor, squares: list[Tensor], taken: Tensor) -> Tensor:
+def _even_out(updates: Tensor, running: Tensor, taken: Tensor) -> Tensor:
     """Divide each row, or column if there are more, by its running RMS. Each matrix keeps its norm."""
     across = 2 if updates.shape[1] >= updates.shape[2] else 1
-    now, before = updates.square().mean(across), torch.cat(squares)
-    running = torch.where(taken, before.lerp(now, 1 - NORMUON_BETA), before)
-    for square, new in zip(squares, running.chunk(len(squares)), strict=True):
-        square.copy_(new)
-    factors = running.clamp(min=1e-12).rsqrt()
+    now, before = _wide(updates).square().mean(across), running.flatten(0, 1)
+    after = torch.where(taken, before.lerp(now, 1 - NORMUON_BETA), before)
+    running.copy_(after.view_as(running))
+    factors = after.clamp(min=1e-12).rsqrt()
     restore = now.sum(1, keepdim=True) / (now * factors.square()).sum(1, keepdim=True).clamp(min=1e-12)
-    return updates * (factors * restore.sqrt()).unsqueeze(across)
+    return (updates * (factors * restore.sqrt()).unsqueeze(across)).to(updates.dtype)
 
 
-def _apply(
-    weights: list[Tensor],
-    updates: Tensor,
-    rate: Tensor,
-    weight_decay: float,
-    cautious: bool,
-    squares: list[Tensor],
-    taken: Tensor,
-) -> None:
-    size = 0.2 * max(updates.shape[1:]) ** 0.5  # gives the update the RMS that AdamW's has
-    updates = updates.to(weights[0].dtype)
-    if squares:
-        updates = _even_out(updates, squares, taken)
-    for weight, update in zip(weights, updates.reshape(len(weights), *weights[0].shape), strict=True):
+def _apply(weights: list[Tensor], updates: Tensor, size: float, rate: Tensor, decay: float, cautious: bool) -> None:
+    for weight, update in zip(weights, updates.to(weights[0].dtype), strict=True):
         decayed = weight * (weight * update >= 0) if cautious else weight
-        weight.sub_(rate * (weight_decay * decayed + size * update))
+        weight.sub_(rate * (decay * decayed + size * update))
+
+
+def _wide(x: Tensor) -> Tensor:
+    return x.to(torch.promote_types(x.dtype, torch.float32))
 
 
 @functools.cache
-def _passes(device: torch.device) -> tuple[Callable[..., Tensor], Callable[..., Tensor], Callable[..., None]]:
-    """`_advance`, `symmetric_product` and `_apply`. Compiled, the first and the last make few passes over memory."""
-    path = muon_path(device)
-    if path == "torch":
-        return _advance, symmetric_product, _apply
-    symmetric = symmetric_product
+def _passes(device: torch.device) -> SimpleNamespace:
+    """The functions above. Compiled, each makes few passes over memory."""
+    path, symmetric = muon_path(device), symmetric_product
     if path == "triton":
         from model.optim.muon_kernel import triton_symmetric_product as symmetric  # Triton exists on Linux only
 
-    compiled = torch.compile(fullgraph=True, dynamic=False)
-    return compiled(_advance), symmetric, compiled(_apply)
+    passes: dict[str, Any] = {"advance": _advance, "normalize": _normalize, "even_out": _even_out, "apply": _apply}
+    if path != "torch":
+        passes = {name: torch.compile(each, fullgraph=True, dynamic=False) for name, each in passes.items()}
+    return SimpleNamespace(**passes, symmetric=symmetric)

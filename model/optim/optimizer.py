@@ -13,6 +13,7 @@ from model.linear import Linear
 from model.optim.config import OptimConfig
 from model.optim.muon import Muon
 from model.settings import SettingError, bind, build
+from model.sharding import gather, is_sharded, local, own_rows
 
 Group = dict[str, Any]
 
@@ -53,14 +54,37 @@ def check_targets(config: OptimConfig, steps: int) -> None:
             raise SettingError(f"optim.{key} cannot take a plain step: {error}\nName another.") from error
 
 
+def require_elementwise(config: OptimConfig) -> None:
+    """Under FSDP2 the optimizer sees a rank's rows as if they were the weight, which must make no difference."""
+    start, *gradients = torch.randn(9, 5, 4, generator=torch.Generator().manual_seed(0), dtype=torch.float64)
+    moves, shapes = [], set()
+    for sizes in ([5], [2, 3]):
+        pieces = [nn.Parameter(piece.clone()) for piece in start.split(sizes)]
+        for piece, *own in zip(pieces, *(gradient.split(sizes) for gradient in gradients), strict=True):
+            optimizer = build_optimizer([{"params": [piece], "weight_decay": 0.0}], config)
+            for gradient in own:
+                piece.grad = gradient.clone()
+                optimizer.step()
+            kept = optimizer.state[piece].values()
+            shapes |= {v.shape == piece.shape for v in kept if isinstance(v, Tensor) and v.ndim}
+        moves.append(torch.cat(pieces).detach() - start)
+    if not (all(shapes) and (moves[0] - moves[1]).norm() <= 1e-6 * moves[0].norm()):
+        raise SettingError(
+            f"{config.label} needs whole weights, and under trainer.strategy=fsdp2 a rank has only some rows.\n"
+            "Name an optimizer that works element by element, or set trainer.strategy=ddp."
+        )
+
+
 class DecoderOptimizer(Optimizer):
     """One optimizer on everything, or Muon on the blocks' matrices and that one on the rest.
 
     Lightning counts a step per optimizer, so the parts are wrapped as one. The state is saved by parameter name and
-    without hyperparameters: those always come from the config.
+    without hyperparameters: those always come from the config. `ranks` is the process group that trains `decoder`.
+
+    The state of sharded weights is sharded with them. `state_dict` then needs every rank, and gives it whole to rank 0.
     """
 
-    def __init__(self, decoder: Decoder, config: OptimConfig) -> None:
+    def __init__(self, decoder: Decoder, config: OptimConfig, ranks: Any = None) -> None:
         self._names: dict[Tensor, str] = {p: name for name, p in decoder.named_parameters() if p.requires_grad}
         lookups = {decoder.head_weight, *(m.weight for m in decoder.modules() if isinstance(m, nn.Embedding))}
         in_blocks = set(decoder.blocks.parameters())
@@ -74,7 +98,7 @@ class DecoderOptimizer(Optimizer):
 
         self.parts: list[Optimizer] = []
         if config.name == "muon":
-            self.parts.append(_muon(decoder, matrices, config))
+            self.parts.append(_muon(decoder, matrices, config, ranks))
         else:
             others = matrices + others
         groups: list[Group] = [
@@ -83,6 +107,13 @@ class DecoderOptimizer(Optimizer):
             {"params": vectors, "weight_decay": 0.0},
             {"params": [p for p in tables if p in in_blocks], "lr": value_lr, "weight_decay": table_decay},
         ]
+        # Any torch optimizer takes plain tensors, so it gets views of this rank's rows in place of sharded weights.
+        self._stand_ins = {p: nn.Parameter(local(p)) for group in groups for p in group["params"] if is_sharded(p)}
+        self._stands_for: dict[Tensor, Tensor] = {stand_in: p for p, stand_in in self._stand_ins.items()}
+        if self._stand_ins:
+            require_elementwise(config)
+        for group in groups:
+            group["params"] = [self._stand_ins.get(p, p) for p in group["params"]]
         self.parts.append(build_optimizer([group for group in groups if group["params"]], config))
         super().__init__([group for part in self.parts for group in part.param_groups], {})
         self._full_rates = [group["lr"] for group in self.param_groups]
@@ -104,6 +135,8 @@ class DecoderOptimizer(Optimizer):
         if closure is not None:
             with torch.enable_grad():
                 closure()
+        for weight, stand_in in self._stand_ins.items():  # each time, since FSDP2 may move a shard
+            stand_in.data, stand_in.grad = local(weight), local(weight.grad)
         for part in self.parts:
             on_device = getattr(part, "_step_supports_amp_scaling", False)
             if on_device:
@@ -118,9 +151,18 @@ class DecoderOptimizer(Optimizer):
                     torch._foreach_mul_(group["params"], 1 - taken * (group["lr"] * decay))
             part.step()
 
+    def zero_grad(self, set_to_none: bool = True) -> None:
+        super().zero_grad(set_to_none)
+        for weight in self._stand_ins:
+            weight.grad = None
+
     def state_dict(self) -> dict[str, Any]:
         """Some optimizers keep counters in their groups, so what they have changed there is saved too."""
-        state = {self._names[p]: dict(state) for part in self.parts for p, state in part.state.items()}
+        state = {}
+        for part in self.parts:
+            for p, values in part.state.items():
+                weight = self._stands_for.get(p, p)
+                state[self._names[weight]] = {key: _for_saving(key, value, weight) for key, value in values.items()}
         changed = [
             {
                 key: value
@@ -133,12 +175,11 @@ class DecoderOptimizer(Optimizer):
 
     def load_state_dict(self, state_dict: dict[str, Any]) -> None:
         for part in self.parts:
-            names = [self._names[p] for group in part.param_groups for p in group["params"]]
-            # Copied, since the checkpoint's tensors are views of its memory-mapped file.
+            weights = [self._stands_for.get(p, p) for group in part.param_groups for p in group["params"]]
             state = {
-                index: {key: v.clone() if isinstance(v, Tensor) else v for key, v in state_dict["state"][name].items()}
-                for index, name in enumerate(names)
-                if name in state_dict["state"]
+                index: {key: _for_loading(key, value, weight) for key, value in saved.items()}
+                for index, weight in enumerate(weights)
+                if (saved := state_dict["state"].get(self._names[weight])) is not None
             }
             part.load_state_dict({"state": state, "param_groups": part.state_dict()["param_groups"]})
         self.param_groups = [group for part in self.parts for group in part.param_groups]
@@ -146,13 +187,27 @@ class DecoderOptimizer(Optimizer):
             group.update(changed)
 
 
-def _muon(decoder: Decoder, matrices: list[Tensor], config: OptimConfig) -> Muon:
+def _muon(decoder: Decoder, matrices: list[Tensor], config: OptimConfig, ranks: Any) -> Muon:
     parts = {m.weight: m.parts for m in decoder.modules() if isinstance(m, Linear) and config.split_matrices}
     groups = [
         {"params": [p for p in matrices if parts.get(p, 1) == count], "parts": count}
         for count in sorted({parts.get(p, 1) for p in matrices})
     ]
-    return Muon(groups, config.lr, config.weight_decay, config.momentum, config.normuon, config.cautious_decay)
+    return Muon(groups, config.lr, config.weight_decay, config.momentum, config.normuon, config.cautious_decay, ranks)
+
+
+def _has_rows(key: str, value: Any) -> bool:
+    return isinstance(value, Tensor) and value.ndim > 0 and key not in Muon.whole_state
+
+
+def _for_saving(key: str, value: Any, weight: Any) -> Any:
+    return gather(value, weight) if _has_rows(key, value) else value
+
+
+def _for_loading(key: str, value: Any, weight: Tensor) -> Any:
+    """Copied, since the checkpoint's tensors are views of its memory-mapped file."""
+    value = own_rows(value, weight) if _has_rows(key, value) else value
+    return value.clone() if isinstance(value, Tensor) else value
 
 
 def _settings(group: Group) -> Group:

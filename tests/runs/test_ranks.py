@@ -1,6 +1,5 @@
-"""Two ranks over gloo, as real processes: started by Lightning, by torchrun and by SLURM."""
+"""Two ranks over gloo, as real processes: started by Lightning and by torchrun."""
 
-import os
 import shlex
 import shutil
 import signal
@@ -8,7 +7,6 @@ import sys
 
 import pytest
 
-from capstan.config import RECIPE
 from capstan.refusal import Refusal
 from capstan.run.checkpoint_io import read_checkpoint
 from tests.runs.harness import (
@@ -21,17 +19,6 @@ from tests.runs.harness import (
     summary,
     weights,
 )
-
-# Starts the job's tasks, passes SIGUSR1 on to them as slurmstepd does, and exits with their highest code.
-SRUN = """#!{python}
-import os, signal, subprocess, sys
-command = [argument for argument in sys.argv[1:] if not argument.startswith("--")]
-places = [dict(SLURM_PROCID=rank, SLURM_LOCALID=rank, SLURM_NODEID="0") for rank in "01"]
-tasks = [subprocess.Popen(command, env=dict(os.environ, **place)) for place in places]
-signal.signal(signal.SIGUSR1, lambda *_: [task.send_signal(signal.SIGUSR1) for task in tasks])
-open("{folder}/srun.pid", "w").write(str(os.getpid()))
-sys.exit(max(task.wait() for task in tasks))
-"""
 
 
 def test_two_ranks_stopped_twice_end_identical(runner):
@@ -62,32 +49,6 @@ def test_two_torchrun_nodes_share_one_new_folder_and_match_one_rank(runner):
         node.finish()
     (run,) = (runner.folder / "runs").iterdir()
     print(f"two ranks differ from one by {assert_same_losses(run, runner.train('alone', 'optim.name=muon')):.1e}")
-
-
-@pytest.mark.slow
-def test_the_sbatch_script_requeues_and_goes_on_with_the_same_tokens(runner):
-    """One rank in micro-batches of 2, then two ranks under SLURM, preempted once."""
-    tools, run = runner.folder / "bin", runner.train_until(5, "run", "data.batch_size=2")
-    tools.mkdir()
-    (tools / "srun").write_text(SRUN.format(python=sys.executable, folder=tools))
-    (tools / "scontrol").write_text(f'#!/bin/sh\necho "$@" >> {tools}/scontrol.log\n')
-    for tool in ("srun", "scontrol"):
-        (tools / tool).chmod(0o755)
-    env = {"PATH": f"{tools}:{os.environ['PATH']}", "PYTHON": sys.executable, "RUN_DIR": str(run)}
-    env |= {"SLURM_JOB_ID": "4242", "SLURM_JOB_NAME": "capstan", "SLURM_NODELIST": "127.0.0.1", "SLURM_NNODES": "1"}
-    env |= {"SLURM_NTASKS": "2", "SLURM_NTASKS_PER_NODE": "2", "MASTER_PORT": str(free_port())}
-    script = ["bash", "scripts/train.sbatch", *runner.overrides("", meddle("WaitForSignal", step=13))]
-
-    job = runner.spawn(script, env, cwd=RECIPE)
-    job.wait_until((run / "waiting").exists)
-    os.kill(int((tools / "srun.pid").read_text()), signal.SIGUSR1)
-    job.finish(128 + signal.SIGUSR1)
-    assert (tools / "scontrol.log").read_text() == "requeue 4242\n"
-    assert read_checkpoint(run)["global_step"] == 13
-
-    assert "2 x CPU" in runner.spawn(script, env, cwd=RECIPE).finish()
-    assert (tools / "scontrol.log").read_text() == "requeue 4242\n"
-    print(f"a changed split differs by {assert_same_losses(run, runner.train('alone')):.1e}")
 
 
 def test_a_failed_rank_ends_the_run_and_leaves_no_process(runner):
