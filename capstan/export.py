@@ -34,6 +34,7 @@ def _export(source: str, out: Path, **code: Any) -> None:
     from capstan.hub.check import check_export  # imports torch, which --help has no use for
     from capstan.hub.files import write_files
     from capstan.trained import ScoreModNotAllowed, load
+    from model.soundness import cache_is_exact
 
     try:
         trained = load(source, **code)
@@ -48,6 +49,8 @@ def _export(source: str, out: Path, **code: Any) -> None:
         with tempfile.TemporaryDirectory(prefix=".partial-", dir=out) as staging:
             write_files(trained, Path(staging))
             say(f"The export's logits are within {check_export(trained.decoder, Path(staging)):.1g} of the decoder's.")
+            if not cache_is_exact(trained.decoder):
+                say("This model gives other results through a cache, so the export has use_cache=false.")
             for file in Path(staging).iterdir():
                 file.rename(out / file.name)
     except BaseException:

@@ -128,14 +128,14 @@ class Decoder(nn.Module):
         """Over the padded vocabulary, as the loss sees them. Its fast backends never build them all."""
         return F.linear(states, self.head_weight.to(states.dtype)) if self.head is None else self.head(states)
 
-    def prepare(self, device: torch.device, dtype: torch.dtype, strict: bool = True) -> Any:
+    def prepare(self, device: torch.device | str, dtype: torch.dtype, strict: bool = True) -> Any:
         """Compute in `dtype`, residual stream included, on the backends that the config asks of `device`.
 
         Returns the `Paths` taken. Without `strict`, a backend that the config names gives way as `auto` does.
         """
         from model.paths import prepare
 
-        return prepare(self, device, dtype, strict)
+        return prepare(self, torch.device(device), dtype, strict)
 
 
 def _new(tokens: Tensor, column: Tensor | None) -> slice | Tensor:

@@ -12,8 +12,8 @@ import torch
 
 from model.config import DecoderConfig
 
-DOCUMENT_IDS = torch.tensor([[1] * 5 + [2] * 56 + [3] * 9 + [0] * 2], device="cpu")
-TOKENS = (torch.arange(72, device="cpu")[None] ** 2 * 7 + 3) % 61
+DOCUMENT_IDS = torch.tensor([[1] * 5 + [2] * 48 + [3] * 9 + [0] * 2], device="cpu")
+TOKENS = (torch.arange(64, device="cpu")[None] ** 2 * 7 + 3) % 61
 
 
 def fixed(name: str, *shape: int) -> torch.Tensor:

@@ -1,7 +1,7 @@
 """Choose each op's backend once, at set-up, and have it prove itself against the plain code."""
 
 from collections.abc import Callable
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from typing import Any
 
 import torch
@@ -17,6 +17,7 @@ from model.mlp.layer import MLP, build_activation
 from model.norm import RMSNorm
 from model.proof import Mismatch
 from model.settings import SettingError
+from model.soundness import doubts
 
 
 @dataclass(frozen=True)
@@ -28,12 +29,14 @@ class Paths:
     compiled: bool = False
     cuda_graph: bool = False  # as far as the model can tell; the trainer has a say too
     left: dict[str, str] = field(default_factory=dict, compare=False)  # by op: the backend that it left, and why
+    warning: str = ""  # about the model itself
 
     def describe(self) -> dict[str, str]:
         names = {"attention": self.attention + f" ({self.attention_note})" * bool(self.attention_note)}
         for op, name in (("norm", self.norm), ("mlp", self.mlp)):
             names[op] = name + " (compiled)" * (self.compiled and name.startswith("torch"))
-        return {op: f"{name}; {self.left[op]}" if op in self.left else name for op, name in names.items()}
+        names = {op: f"{name}; {self.left[op]}" if op in self.left else name for op, name in names.items()}
+        return names | ({"warning": self.warning} if self.warning else {})
 
 
 def choose_paths(config: DecoderConfig, device: torch.device, dtype: torch.dtype) -> Paths:
@@ -57,7 +60,7 @@ def choose_paths(config: DecoderConfig, device: torch.device, dtype: torch.dtype
 def prepare(decoder: Any, device: torch.device, dtype: torch.dtype, strict: bool) -> Paths:
     """See `Decoder.prepare`."""
     config, left = decoder.config, {}
-    wanted = choose_paths(config, device, dtype)
+    wanted, warning = choose_paths(config, device, dtype), doubts(decoder)
 
     def settle(op: str, use: Callable[[str], None], fast: str, setting: str | None, plain: str) -> str:
         try:
@@ -104,7 +107,7 @@ def prepare(decoder: Any, device: torch.device, dtype: torch.dtype, strict: bool
         for block in decoder.blocks:
             block.compile(fullgraph=True, dynamic=False, options=decoder.backend.compile_options or None)
         decoder.norm.compile(fullgraph=True, dynamic=False)
-    return _paths(config, device, dtype, attention, norm, mlp, left)
+    return replace(_paths(config, device, dtype, attention, norm, mlp, left), warning=warning)
 
 
 def _paths(

@@ -15,6 +15,10 @@ from tests.runs.harness import Process
 
 PAGE = (RECIPE / "docs" / "changing.md").read_text()
 SITU_GLU = "    return (cap(gate, gate_cap) * torch.sigmoid(gate) * cap(up, up_cap)).to(gate_up.dtype)"
+EDITS = {
+    "situ_glu": ("model/mlp/layer.py", SITU_GLU, "    return (gate.relu().square() * up).to(gate_up.dtype)"),
+    "prefix": ("model/attention/mask.py", "(j <= i)\n", "((j <= i) | (j - document_starts(ids)[:, None] < 8))\n"),
+}
 # Trains, then prints the loss of one text by each way that there is to compute it.
 EVERY_WAY = """
 import contextlib, io, json, sys
@@ -129,12 +133,12 @@ def unchanged(tmp_path_factory):
 
 
 @pytest.mark.parametrize(
-    "heading", ["A new activation", "A gate on attention's output", "A new mask", "A new optimizer", "situ_glu"]
+    "heading", ["A new activation", "A gate on attention's output", "A new mask", "A new optimizer", *EDITS]
 )
 def test_a_change_in_one_file_reaches_everything(heading, tmp_path, unchanged):
     checkout, overrides = Checkout(tmp_path), []
-    if heading == "situ_glu":
-        checkout.edit("model/mlp/layer.py", SITU_GLU, "    return (gate.relu().square() * up).to(gate_up.dtype)")
+    if heading in EDITS:
+        checkout.edit(*EDITS[heading])
     else:
         overrides = checkout.follow(heading)
     (changed,) = (line[3:] for line in checkout.git("status", "--porcelain").splitlines())
@@ -146,7 +150,9 @@ def test_a_change_in_one_file_reaches_everything(heading, tmp_path, unchanged):
     summary, gate = checkout.summary(), 2 * 2 * 32 * ("gate" in heading)
     assert summary["parameters"] == unchanged.summary()["parameters"] + gate
     unseen = 2 * sum(range(64 - 19)) * ("mask" in heading)  # in two layers, past 16 + 4 keys
-    assert found["flops"] == unchanged.found["flops"] + 6 * 64 * gate - 12 * 32 * unseen
+    ahead = 2 * sum(range(8)) * (heading == "prefix")
+    assert found["flops"] == unchanged.found["flops"] + 6 * 64 * gate + 12 * 32 * (ahead - unseen)
+    assert ("sees later tokens" in summary["paths"].get("warning", "")) == bool(ahead)
     assert summary["code"]["dirty"] and summary["code"]["commit"] == checkout.git("rev-parse", "HEAD").strip()
     assert checkout.git("apply", "--reverse", "--numstat", "run/code.diff").split()[2:] == [changed]
     assert unchanged.summary()["code"]["dirty"] is False and not (unchanged.root / "run" / "code.diff").exists()

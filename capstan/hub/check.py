@@ -10,6 +10,7 @@ from pathlib import Path
 from typing import Any
 
 import torch
+from transformers import DynamicCache
 from transformers.utils import logging
 
 from capstan.refusal import Refusal
@@ -23,20 +24,20 @@ _PACKAGE = "capstan_export"
 @torch.no_grad()
 def check_export(decoder: Decoder, folder: Path) -> float:
     """The largest difference in a logit, over a padded batch and one further token from the cache."""
-    tokens = torch.randint(decoder.config.vocab_size, (2, 48), generator=torch.Generator().manual_seed(0))
-    real = (torch.arange(48) >= torch.tensor([[0], [11]])).long()
+    tokens = torch.randint(decoder.config.vocab_size, (3, 48), generator=torch.Generator().manual_seed(0))
+    real = (torch.arange(48) >= torch.tensor([[0], [11], [46]])).long()
     expected = decoder.logits(decoder(tokens, real, alone=True))[real == 1]
     try:
         with _opened(folder) as model:
-            first = model(tokens[:, :-1], attention_mask=real[:, :-1], use_cache=True)
-            cache = next(value for value in first.values() if not isinstance(value, torch.Tensor))
-            last = model(tokens[:, -1:], attention_mask=real, past_key_values=cache)
+            cache, pieces = DynamicCache() if model.config.use_cache else None, []
+            for start, stop in ((0, 47), (47, 48)) if model.config.use_cache else ((0, 48),):
+                pieces.append(model(tokens[:, start:stop], attention_mask=real[:, :stop], past_key_values=cache).logits)
     except Exception as error:  # whatever edited code raises there
         raise Refusal(
             f"The export does not run ({type(error).__name__}: {first_line(error)}), so nothing is written.\n"
             "See docs/changing.md for what an export can follow."
         ) from error
-    logits = torch.cat([first.logits, last.logits], 1)[real == 1][:, : expected.shape[1]]
+    logits = torch.cat(pieces, 1)[real == 1][:, : expected.shape[1]]
     difference = (logits - expected[:, : logits.shape[1]]).abs().max().item()
     if not difference <= TOLERANCE * max(1.0, expected.abs().max().item()):
         raise Refusal(

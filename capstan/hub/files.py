@@ -16,6 +16,7 @@ from capstan.hub.modeling_capstan import to_config_json
 from capstan.trained import Trained
 from data import Tokenizer
 from model import DecoderConfig
+from model.soundness import cache_is_exact
 
 MODELLING = Path(__file__).with_name("modeling_capstan.py")
 
@@ -25,6 +26,7 @@ def write_files(trained: Trained, folder: Path) -> None:
     special = {"bos_token_id": end, "eos_token_id": end, "pad_token_id": end}
     padding = list(range(config.vocab_size, config.padded_vocab_size))
     backend = _tokenizer(trained.tokenizer)
+    special |= {} if cache_is_exact(trained.decoder) else {"use_cache": False}
     documents = {
         "config.json": _config(config) | special | {"max_position_embeddings": trained.seq_len},
         "generation_config.json": special | ({"suppress_tokens": padding} if padding else {}),

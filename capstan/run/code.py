@@ -5,6 +5,7 @@ import os
 import shutil
 import subprocess
 from collections.abc import Mapping
+from contextlib import suppress
 from functools import cache
 from pathlib import Path
 from typing import Any
@@ -50,9 +51,13 @@ def check_code(record: Mapping[str, Any], allow_change: bool) -> str | None:
     `record` is its `capstan` entry. This builds the model, so the caller must trust its `foreign_targets`.
     """
     code = record.get("code")
-    if not code or same_function(code["fingerprint"], fingerprint(DecoderConfig.from_dict(record["model"]))):
+    if not code:
         return None
-    changed = "The model's code has changed: it computes something else than the code that trained this checkpoint."
+    config = DecoderConfig.from_dict(record["model"])
+    with suppress(IndexError, RuntimeError):  # code that fails on these settings is not the code that trained on them
+        if same_function(code["fingerprint"], fingerprint(config)):
+            return None
+    changed = "The model's code has changed since this checkpoint: it computes something else, or has other weights."
     if allow_change:
         return changed
     commit = "".join(filter(str.isalnum, str(code["commit"] or "")))[:12]

@@ -5,7 +5,6 @@ Its usual activation is SiTU-GLU, the sigmoid-tanh-unit gated linear unit: SwiGL
 
 import copy
 from collections.abc import Callable
-from contextlib import suppress
 from typing import Any
 
 import torch
@@ -69,8 +68,11 @@ def build_activation(settings: MLPConfig) -> tuple[Callable[..., Tensor], dict[s
     target = offer(target, gate_cap=settings.gate_cap, up_cap=settings.up_cap, width=width)
     activation, options = (build(key, target), {}) if isinstance(target.func, type) else (target.func, target.keywords)
     tried = copy.deepcopy(activation).to_empty(device="cpu") if isinstance(activation, nn.Module) else activation
+    reason = ""
     for channels in (2 * width, width):
-        with suppress(RuntimeError, TypeError):  # a weight for each channel fits only one of the two
+        try:
             if tried(torch.zeros(1, 1, channels, device="cpu"), **options).shape == (1, 1, width):
                 return activation, options, channels
-    raise SettingError(f"{key} must map [..., {width}], or [..., {2 * width}] if it is gated, to [..., {width}].")
+        except (RuntimeError, TypeError) as error:  # a weight for each channel fits only one of the two
+            reason = f"\nIt raised {type(error).__name__}: {str(error).splitlines()[0]}"
+    raise SettingError(f"{key} must map [..., {width}], or [..., {2 * width}] if gated, to [..., {width}].{reason}")

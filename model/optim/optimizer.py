@@ -50,8 +50,8 @@ def check_targets(config: OptimConfig, steps: int) -> None:
     for key, trial in trials.items():
         try:
             trial()
-        except (TypeError, RuntimeError) as error:
-            raise SettingError(f"optim.{key} cannot take a plain step: {error}\nName another.") from error
+        except (ArithmeticError, TypeError, RuntimeError) as error:
+            raise SettingError(f"optim.{key} fails at step 0, the first: {error}") from error
 
 
 def require_elementwise(config: OptimConfig) -> None:
