@@ -113,7 +113,7 @@ def evaluation_batches(
     """
     check_count("seq_len", seq_len)
     check_count("batch_size", rows)
-    reading = {"split": None} | {key: settings[key] for key in READ_KEYS if key in settings}
+    reading: dict[str, Any] = {"split": None} | {key: settings[key] for key in READ_KEYS if key in settings}
     source = open_source(path, ReadSettings(**reading), cache_dir=cache_folder(cache_dir))
     store = prepare_store(source, tokenizer, cache_folder(cache_dir))
     return ScoringBatches([store.documents()], seq_len, rows), store.manifest.bytes

@@ -39,7 +39,7 @@ class Chat:
         self.built_in = source == BUILT_IN_TEMPLATE
         self.backend = backend = tokenizers.Tokenizer.from_str(tokenizer.backend.to_str())
         end = backend.id_to_token(tokenizer.end_of_text)
-        self.variables = {"eos_token": end} | ({} if self.built_in else tokenizer.special_tokens)
+        self.variables = {"eos_token": end, **({} if self.built_in else tokenizer.special_tokens)}
         self.template = _compile(source)
 
         # Each marker gets an alias that no text holds. Only the aliases are recognised, and then renumbered.
@@ -61,7 +61,7 @@ class Chat:
                 for t in markers.values()
             ]
         )
-        numbers = [backend.token_to_id(alias) for alias in self.aliases.values()]
+        numbers: list[Any] = [backend.token_to_id(alias) for alias in self.aliases.values()]
         self.renumbered = np.arange(max(*numbers, tokenizer.vocab_size) + 1, dtype=np.int32)
         self.renumbered[numbers] = [self.ids[name] for name in self.aliases]
 

@@ -7,7 +7,8 @@ from typing import Any
 
 from attrs.validators import and_, ge, in_, instance_of, not_
 
-NUMBER = and_(instance_of((int, float)), not_(instance_of(bool)))
+_REAL: Any = instance_of((int, float))
+NUMBER: Any = and_(_REAL, not_(instance_of(bool)))
 
 
 class DataError(ValueError):

@@ -1,6 +1,7 @@
 """Whether a tokenizer keeps the text. One that does not makes the loss per byte look better than it is."""
 
 import json
+from typing import Any
 
 import numpy as np
 import tokenizers
@@ -25,13 +26,13 @@ def _lost_text(tokenizer: Tokenizer, stores: list[tuple[Source, TokenStore]]) ->
     if not isinstance(tokenizer, SubwordTokenizer) or _keeps_every_byte(tokenizer.backend):
         return None
     model = json.loads(tokenizer.backend.to_str())["model"]
-    unknown = tokenizer.backend.token_to_id(model["unk_token"]) if model.get("unk_token") else model.get("unk_id")
+    unknown: Any = tokenizer.backend.token_to_id(model["unk_token"]) if model.get("unk_token") else model.get("unk_id")
     found = total = 0
     for _, store in stores if unknown is not None else ():
         tokens = store.tokens[:COUNTED_TOKENS]
         tokens = np.maximum(tokens, ~tokens) if store.conversations else tokens
-        ends = store.documents().starts.searchsorted(len(tokens))  # one end-of-text for each document
-        found += np.count_nonzero(tokens == unknown) - ends * (unknown == tokenizer.end_of_text)
+        ends = int(store.documents().starts.searchsorted(len(tokens)))  # one end-of-text for each document
+        found += int(np.count_nonzero(tokens == unknown)) - ends * (unknown == tokenizer.end_of_text)
         total += len(tokens) - ends
     if found > 0:
         name = tokenizer.backend.id_to_token(unknown)

@@ -38,7 +38,7 @@ class StepLoader(DataLoader[Any]):
         with _stop_signals_blocked():
             iterator = super().__iter__()
         # At exit Python sends its children SIGTERM and waits for them, which would be for ever.
-        atexit.register(_stop_workers, weakref.ref(iterator))
+        atexit.register(_stop_workers, weakref.ref(iterator), getattr(iterator, "_workers", []))
         return iterator
 
 
@@ -62,6 +62,8 @@ def _stop_signals_blocked() -> Iterator[None]:
         signal.pthread_sigmask(signal.SIG_SETMASK, before)
 
 
-def _stop_workers(reference: weakref.ref[Any]) -> None:
+def _stop_workers(reference: weakref.ref[Any], workers: list[Any]) -> None:
     if (iterator := reference()) is not None:
         iterator._shutdown_workers()
+    for worker in workers:  # an iterator that was collected with an error's traceback could no longer reach them
+        worker.kill()

@@ -42,7 +42,7 @@ def open_parts(
     if valid_path is not None:
         common = _part(shared | {"path": valid_path, "split": shared["valid_split"], "valid_split": None}, cache_dir)
     training = training or not (common or all(entry.get("valid_path") is not None for entry in entries))
-    parts = [_part(entry, cache_dir, training, common and common.source) for entry in entries]
+    parts = [_part(entry, cache_dir, training, common.source if common else None) for entry in entries]
     needs_weights = any(part.weight or (part.source.streamed and len(parts) > 1) for part in parts)
     if needs_weights and not all(part.weight for part in parts) and training:
         raise DataError("Give every source in data.path a weight. Only local sources can go without, and then all do.")

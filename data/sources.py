@@ -231,6 +231,7 @@ class LocalSource(Source):
     @contextmanager
     def _open_in_turn(self, name: str) -> Iterator[io.BufferedReader]:
         ahead = self._ahead.pop(name, None)
+        file: Any
         with reading(name), io.BufferedReader(ahead, 1 << 16) if ahead else self.open_file(name) as file:
             self._tell = (ahead or file).tell
             yield file if ahead else self._content(name, file)

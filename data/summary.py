@@ -39,10 +39,7 @@ def describe_run(corpus: Corpus, sequences: int) -> dict[str, str]:
             "" if store.manifest.finished else " of the part that was streamed"
         )
         if epochs > MANY_EPOCHS:
-            say(
-                f"Warning: this run makes {epochs:,.0f} epochs over {part.source.label}, so the model may learn it by "
-                "heart. Add text, or shorten the run, as with epochs=4."
-            )
+            lines["epochs" + suffix] += " (warning: the model may learn this text by heart. Add text, or set epochs=4)"
         elif sequences and not rows:
             say(f"Warning: at its weight, {part.source.label} gives no sequence in a run of this length.")
     for name, held in validation.items():
@@ -132,9 +129,8 @@ def _find(source: Source, documents: Documents, count: int) -> Iterator[tuple[st
     ordered = hashes[order]
 
     def documents_from(file: int) -> Iterator[tuple[str, int]]:
-        with closing(
-            source.read(documents.store.manifest.cursor | {"file": file, "row": 0} if file or source.streamed else None)
-        ) as records:  # type: ignore[type-var]
+        cursor = (documents.store.manifest.cursor or {}) | {"file": file, "row": 0}
+        with closing(source.read(cursor)) as records:  # type: ignore[type-var]
             for record in records:
                 if record is None or isinstance(record, DataError):
                     continue

@@ -228,7 +228,7 @@ class SubwordTokenizer(Tokenizer):
 
     @cached_property
     def _byte_of(self) -> dict[int, int]:
-        ids = [self.backend.token_to_id(f"<0x{byte:02X}>") for byte in range(256)]
+        ids: list[Any] = [self.backend.token_to_id(f"<0x{byte:02X}>") for byte in range(256)]
         return {} if None in ids else {token: byte for byte, token in enumerate(ids)}
 
     def count_bytes(self, ids: np.ndarray, continued: bool = False) -> int:

@@ -61,7 +61,7 @@ def read_config(file: Path) -> tuple[dict[str, Any], str | None]:
     beside, template = file.with_name(CONFIG), file.with_name(TEMPLATE)
     try:
         config = json.loads(beside.read_bytes()) if beside.is_file() else {}
-        special = {role: _content(config[role]) for role in ROLES if config.get(role)}
+        special: dict[str, Any] = {role: _content(config[role]) for role in ROLES if config.get(role)}
         if more := config.get("additional_special_tokens") or config.get("extra_special_tokens"):
             special["additional_special_tokens"] = [*map(_content, more.values() if isinstance(more, dict) else more)]
         chat = template.read_text("utf-8-sig") if template.is_file() else config.get("chat_template")

@@ -12,7 +12,10 @@ data:
 optim:
   name: adamw
   lr: 3.0e-4
+  embedding_lr: null
   weight_decay: 0.0
+  embedding_weight_decay: null
+  betas: [0.9, 0.95]
   schedule: wsd
   warmup: 0.03
   decay: 0.97

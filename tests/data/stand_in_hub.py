@@ -17,6 +17,7 @@ class StandInHub(ThreadingHTTPServer):
         self.url = f"http://127.0.0.1:{self.server_port}"
         self.revisions = {}  # (repository, branch or commit) -> (commit, files)
         self.requests = []  # (method, path)
+        self.gated = set()  # repositories that want a login
         self.drops = {}  # file -> how many more of its downloads break off half way
         threading.Thread(target=self.serve_forever, daemon=True).start()
 
@@ -46,6 +47,8 @@ class Handler(BaseHTTPRequestHandler):
         hub.requests.append((self.command, url.path))
         route = r"(?:/api)?(?:/datasets)?/([^/]+/[^/]+)(?:/(revision|tree|resolve|paths-info)/([^/]+)/?(.*))?"
         repository, action, revision, path = re.fullmatch(route, unquote(url.path)).groups()
+        if repository in hub.gated:
+            return self.reply(401, headers={"X-Error-Code": "GatedRepo"})
         if (repository, revision or "main") not in hub.revisions:
             code = "RevisionNotFound" if (repository, "main") in hub.revisions else "RepoNotFound"
             return self.reply(404, headers={"X-Error-Code": code})
@@ -104,3 +107,13 @@ def prepare(settings):
         "rows": [[(int(documents.starts[d]), *rest) for d, *rest in pieces] for documents, pieces in first_epoch],
         "content": corpus.content(0, rows.documents.store),
     }
+
+
+def sides(settings):
+    """The texts that each source of a mixture trains on, and those that validate."""
+    from data.corpus import Corpus
+    from tests.data.helpers import texts_of
+
+    rows, _, validation = Corpus(**settings).splits()
+    valid = [text for held in validation.values() for text in texts_of(held.documents)]
+    return {"trained": [texts_of(each.documents) for each in rows], "valid": valid}

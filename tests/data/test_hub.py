@@ -11,8 +11,8 @@ import pyarrow.parquet as pq
 import pytest
 
 from data import DataError, load_tokenizer
-from tests.data.helpers import jsonl, prose
-from tests.data.stand_in_hub import StandInHub, point_client_at, prepare
+from tests.data.helpers import jsonl, prose, write
+from tests.data.stand_in_hub import StandInHub, point_client_at, prepare, sides
 
 SHARDS = [prose(60, seed, longest=400) for seed in range(10)]  # about 60 kB each
 TEXTS = [text for shard in SHARDS for text in shard]
@@ -138,3 +138,28 @@ def test_a_hub_tokenizer_is_fetched_once(hub, served, bpe_file):
     assert hub.requests == []
     with pytest.raises(DataError, match="lab/typo is not a file"):
         served[1](load_tokenizer, "lab/typo")
+
+
+def test_a_resumed_run_stays_on_its_commit_with_an_empty_cache(hub, run, cache):
+    first = run(total_tokens=50_000)
+    hub.publish("lab/corpus", dataset(SHARDS[::-1]))
+    resumed = {"total_tokens": 50_000, "resumed": {"tokens": [first["content"]], "rules": 2}}
+    assert run(**resumed, cache_dir=cache / "empty") == first
+    hub.requests.clear()
+    assert run(**resumed) == first
+    assert hub.requests == []
+
+
+def test_a_gated_tokenizer_says_how_to_get_in(hub, served):
+    hub.gated.add("lab/gated")
+    with pytest.raises(DataError, match=r"accept its terms .*lab/gated, then run `hf auth login`"):
+        served[1](load_tokenizer, "lab/gated")
+
+
+def test_a_mixture_trains_on_nothing_that_a_stream_holds_out_at_any_budget(hub, served, tmp_path, cache):
+    path = [{"path": write(tmp_path / "a.jsonl", jsonl(TEXTS)), "weight": 1}, {"path": "lab/corpus:web", "weight": 1}]
+    settings = {"path": path, "seq_len": 64, "cache_dir": cache, "valid_fraction": 0.1}
+    short, long = (served[1](sides, settings | {"total_tokens": tokens}) for tokens in (50_000, 10**9))
+    assert short["trained"][0] == long["trained"][0]
+    assert short["trained"][1] == long["trained"][1][: len(short["trained"][1])]
+    assert len(long["valid"]) > 50 and not set(long["valid"]) & {*long["trained"][0], *long["trained"][1]}

@@ -206,3 +206,60 @@ def test_a_huge_text_file_is_refused_unread(tmp_path, cache):
     with pytest.raises(DataError, match="over the limit of 256 MB"):
         store_of(tmp_path / "a.txt", cache)
     assert time.process_time() - began < 1
+
+
+def test_a_line_of_end_of_text_ends_a_document(read):
+    content = "one\n\ntwo\n<|endoftext|>\n\n three <|endoftext|>\r\n\n <|endoftext|> \n<|endoftext|>\n\n"
+    assert read("a.txt", content) == ["one\n\ntwo", " three <|endoftext|>"]
+    assert read("a.txt", content, text_unit="line") == ["one", "two", " three <|endoftext|>"]
+    assert read("a.txt", "a\n<|endoftext|>\nb", text_unit="paragraph") == ["a", "b"]
+    assert read("a.jsonl", jsonl([content])) == [content]
+
+
+def test_the_limit_is_on_a_document_between_markers_and_not_on_its_file(read, monkeypatch):
+    monkeypatch.setattr(records, "MAX_DOCUMENT_BYTES", 200)
+    assert read("a.txt", "story\n<|endoftext|>\n" * 100) == ["story"] * 100
+
+
+@pytest.mark.parametrize(
+    "texts",
+    [
+        ["a", '"opens', "b", "c", 'closes at 12"', "d"],
+        ['"opens', 'closes"'],
+        ["a", '"never closes', "b"],
+        ["a", '"on the last line'],
+        ['"Hush," she said.', '"All quoted."', 'two "" quotes'],
+    ],
+)
+@pytest.mark.parametrize("layout", ["{id}\t{text}\n", "{text}\t{id}\n", "{id}\t{text}\t\r\n"])
+def test_in_a_tsv_without_quoting_quotes_are_text(read, texts, layout):
+    rows = [("id", "text"), *enumerate(texts)]
+    assert read("a.tsv", "".join(layout.format(id=id, text=text) for id, text in rows)) == texts
+
+
+@pytest.mark.parametrize(
+    "texts", [["two\nlines", "b"], ['"Hush," she said', "b"], ['a "table"\nx\ty', "p\nq"], ["a\tb"]]
+)
+def test_a_properly_quoted_tsv_stays_quoted(read, texts):
+    assert read("a.tsv", table(texts, "\t")) == texts
+
+
+def test_dots_lead_into_nested_fields(read):
+    rows = [{"a": {"b": {"c": "x"}}}, {"a": None}, {"a": {"b": {"c": "y"}}}]
+    file = io.BytesIO()
+    pq.write_table(pa.Table.from_pylist(rows), file)
+    assert read("a.parquet", file.getvalue(), text_field="a.b.c") == ["x", "y"]
+    assert read("a.json", json.dumps([*rows, {"a.b.c": "z"}]), text_field="a.b.c") == ["x", "y", "z"]
+    assert read("b.json", json.dumps([{"a": [{"b": "x"}, {"b": "y"}]}]), text_field="a.1.b") == ["y"]
+    for field, message in {
+        "a.d": "no field 'd'. Its fields: 'b'",
+        "a": "Its fields: b",
+        "a.b.c.d": "has no fields",
+    }.items():
+        with pytest.raises(DataError, match=message):
+            read("a.json", json.dumps(rows), text_field=field)
+
+
+def test_the_advice_for_another_encoding_converts_that_one_file(read):
+    with pytest.raises(DataError, match=r"iconv -f cp1252 -t utf-8 '\S+/my notes.txt' .* applies to every file"):
+        read("my notes.txt", "café".encode("cp1252"))
