@@ -17,6 +17,7 @@ def train(cfg: DictConfig, command: Sequence[str] = ()) -> float:
     # Imported here: they take seconds, and neither `--help` nor the parent of a sweep needs them.
     import torch
 
+    from capstan.fit import fit_batch
     from capstan.parts import build_data, build_loss, build_trainer, choose_hardware
     from capstan.start import find_start
     from model import Decoder, DecoderConfig, choose_paths
@@ -40,12 +41,14 @@ def train(cfg: DictConfig, command: Sequence[str] = ()) -> float:
             steps = data.steps_for(config["epochs"])
             start.check_length(steps)
         trainer = build_trainer(config, steps, hardware, start.run, command)
+        model = DecoderConfig.from_dict({**config["model"], "vocab_size": data.tokenizer.vocab_size})
+        sharded, auto = config["trainer"]["strategy"] == "fsdp2", config["data"]["batch_size"] == "auto"
+        start.run.estimates["memory"] = fit_batch(model, optim.name, data, hardware, sharded, auto)
         data.prepare()
         start.check_data(data)
 
         torch.manual_seed(config["seed"])
-        decoder = Decoder(DecoderConfig.from_dict({**config["model"], "vocab_size": data.tokenizer.vocab_size}))
-        module = LanguageModel(decoder, loss, optim, hardware.dtype, config["seed"])
+        module = LanguageModel(Decoder(model), loss, optim, hardware.dtype, config["seed"])
         start.initialize(module)
         return trainer.run(module, data)
 

@@ -1,17 +1,20 @@
 """When to save, and which checkpoints to keep."""
 
 import math
+import shutil
 import time
 from pathlib import Path
 from typing import Any
 
 from lightning.pytorch import LightningModule
+from rich.filesize import decimal
 
 from capstan.refusal import say
 from capstan.run.base import RunCallback, checked
 from capstan.run.checkpoint_io import step_of
 from capstan.run.files import link, set_aside
 from capstan.run.trainer import RunTrainer
+from model.footprint import state_memory
 from model.settings import Count, Positive
 
 
@@ -38,6 +41,19 @@ class Checkpoints(RunCallback):
         self.keep_last, self.keep_best = keep_last, keep_best
         self.seconds = math.inf if every_n_minutes is None else 60 * every_n_minutes
         self.best_loss, self.best_step = math.inf, 0
+
+    def setup(self, trainer: Any, pl_module: Any, stage: str) -> None:
+        if not trainer.is_global_zero:
+            return
+        run, decoder = trainer.folder, pl_module.decoder
+        size = state_memory(decoder, pl_module.optim.name) - 4 * sum(p.numel() for p in decoder.parameters())
+        permanent = trainer.max_steps // self.keep_every_n_steps if self.keep_every_n_steps else 0
+        count, free = self.keep_last + self.keep_best + permanent + 1, shutil.disk_usage(run.path).free  # 1 is partial
+        run.estimates["disk"] = (
+            f"up to {count} checkpoints of {decimal(size)}: {decimal(count * size)}, {decimal(free)} free"
+        )
+        if count * size > free and not run.in_place:
+            run.notes.append("Warning: the checkpoints will fill the disk. Choose another run_dir, or keep fewer.")
 
     def on_fit_start(self, trainer: Any, pl_module: LightningModule) -> None:
         run = trainer.folder

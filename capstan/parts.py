@@ -79,6 +79,7 @@ def build_data(
 ) -> TextDataModule:
     """`resumed` is the checkpoint that the run goes on from. `tokenizer` stands for the one that the config names."""
     settings = config["data"] | ({"tokenizer": tokenizer} if tokenizer else {})
+    settings |= {"batch_size": 1} if settings["batch_size"] == "auto" else {}  # until `fit_batch` has chosen
     run = {"seed": config["seed"], "cache_dir": config["cache_dir"], "total_tokens": tokens}
     return TextDataModule(**settings, **run, resumed=resumed and resumed["capstan"]["data"])
 

@@ -35,6 +35,7 @@ class RunFolder:
         self.path = path or Path("outputs") / time.strftime("%Y-%m-%d_%H-%M-%S")
         self.config = config
         self.command: list[str] = []
+        self.estimates: dict[str, str] = {}  # of memory and disk, for the opening summary
         self.notes: list[str] = []  # printed below the opening summary
         self.latest: Row = {}  # the last value of each metric
         self.is_open = False
@@ -143,6 +144,7 @@ class RunFolder:
             "steps": f"{steps:,} of {sequences} x {length} tokens, {steps * sequences * length:,} in all",
             "devices": f"{trainer.world_size} x {device}, {micro_batches} micro-batch(es) a step, {dtype}, {compiled}",
             "optimizer": f"{module.optim.label} at {module.optim.lr:g}, {module.optim.describe(steps)}",
+            **self.estimates,
             **module.paths,
         }
         width = max(map(len, lines))
