@@ -27,7 +27,9 @@ def fit_batch(
     def need(batch_size: int, decoder: Decoder = decoder) -> int:
         micro_batches, sequences = split_step(data.global_batch_size, batch_size, hardware.ranks)
         tokens = sequences * data.seq_len
-        return gpu_memory(decoder, tokens, hardware.dtype, optimizer, micro_batches, hardware.ranks, sharded)
+        return gpu_memory(
+            decoder, tokens, hardware.dtype, optimizer, micro_batches, hardware.ranks, sharded, data.seq_len
+        )
 
     def estimate() -> str:
         chosen = f" with data.batch_size={data.batch_size}" * auto

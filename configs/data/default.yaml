@@ -25,5 +25,5 @@ end_of_text: null  # the token that ends a document. null: the tokenizer's own
 packing: concat  # concat or best_fit
 seq_len: 128  # tokens a sequence
 global_batch_size: 8  # sequences per optimizer step, over all devices
-batch_size: 8  # the most sequences per device per micro-batch
+batch_size: 8  # the most sequences per device per micro-batch; auto: the most that fit
 num_workers: 0  # loader processes per device
