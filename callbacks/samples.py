@@ -13,7 +13,7 @@ from capstan.run.base import RunCallback, require
 from capstan.run.logs import append_to_log, continue_log
 from capstan.run.side_jobs import side_job
 from capstan.run.trainer import RunTrainer
-from model import SettingError
+from model import Decoder, SettingError
 from model.generation import Generator, Sampling, continuation_text, plain_decoder
 from model.settings import Count, Rule
 
@@ -66,21 +66,18 @@ class Samples(RunCallback):
         weights = decoder.state_dict()
         if trainer.at_last_step or trainer.world_size == 1:
             self.job.finish()
-            self._sample(trainer, step, weights)
+            self._sample(trainer, step, _generator(decoder, weights))
         elif self.job.backlog:
             say(f"Leaving out the samples of step {step}, since earlier ones are not done.")
         else:
-            self.job.submit(self._sample, trainer, step, {name: t.to("cpu", copy=True) for name, t in weights.items()})
+            copies = {name: t.to("cpu", copy=True) for name, t in weights.items()}
+            self.job.submit(self._sample, trainer, step, _generator(decoder, copies))
 
-    def _sample(self, trainer: RunTrainer, step: int, weights: Mapping[str, Tensor]) -> None:
+    def _sample(self, trainer: RunTrainer, step: int, generator: Generator) -> None:
         tokenizer = trainer.datamodule.tokenizer
         prompts = [[tokenizer.end_of_text, *tokenizer.encode(prompt)] for prompt in self.prompts]
-        weights = {name: t.cpu() if t.is_mps else t for name, t in weights.items()}  # sampling needs fp64
-        twin = plain_decoder(trainer.module.decoder.config, weights)
-        in_bf16 = twin.head_weight.is_cuda and trainer.module.decoder.dtype == torch.bfloat16
-        generator = Generator(twin, torch.bfloat16 if in_bf16 else None)
         continuations = generator.generate(prompts, {tokenizer.end_of_text}, self.sampling)
-        if twin.head_weight.is_cuda:  # a CPU has only the plain code
+        if generator.device.type == "cuda" or not generator.fixed:  # else there was nothing to choose
             self.paths = generator.describe()
         rows = [
             {"step": step, "prompt": text, "continuation": continuation_text(tokenizer.decode, ids[1:], new)}
@@ -102,3 +99,10 @@ class Samples(RunCallback):
             if self.paths:
                 say(f"Sampled with {self.paths}")
             say(f"Sample: {latest[0]['prompt'] + latest[0]['continuation']!r}")
+
+
+def _generator(decoder: Decoder, weights: Mapping[str, Tensor]) -> Generator:
+    """For the training thread to call: its trials borrow torch's random state."""
+    twin = plain_decoder(decoder.config, {name: t.cpu() if t.is_mps else t for name, t in weights.items()})  # no fp64
+    in_bf16 = twin.head_weight.is_cuda and decoder.dtype == torch.bfloat16
+    return Generator(twin, torch.bfloat16 if in_bf16 else None)

@@ -131,6 +131,8 @@ def _run_validation(trained: "Trained", options: dict[str, Any]) -> Texts:
     from data.corpus import Corpus, valid_identity
 
     record, config = trained.record, trained.record["config"]
+    if record.get("published"):
+        raise Refusal("A published model has no validation set. Name the text with data.path, or name tasks.")
     settings = {key: value for key, value in config["data"].items() if key not in Corpus.FOR_THE_LOADER}
     cache_dir = options["cache_dir"]
     if cache_dir is None and config.get("cache_dir") and Path(config["cache_dir"], "tokens").expanduser().is_dir():

@@ -70,7 +70,7 @@ def main(arguments: list[str]) -> None:
 
 def _print_as_it_comes(trained: "Trained", text: str, prompt: list[int], tokens: Iterable[int]) -> int:
     _write(text)
-    stream, count = trained.tokenizer.stream(prompt[1:]), 0
+    stream, count = trained.tokenizer.stream(prompt[len(trained.opening) :]), 0
     for token in tokens:
         _write(stream.add(token))
         count += 1
@@ -88,7 +88,7 @@ def _print_all(
         new[number].append(token)
     results = []
     for text, prompt, ids in zip(texts, prompts, new, strict=True):
-        more = continuation_text(trained.tokenizer.decode, prompt[1:], ids)
+        more = continuation_text(trained.tokenizer.decode, prompt[len(trained.opening) :], ids)
         results.append(text + more if format == "text" else json.dumps({"prompt": text, "continuation": more}))
     _write((SEPARATOR if format == "text" else "\n").join(results) + "\n")
     return sum(map(len, new))

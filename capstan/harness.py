@@ -36,7 +36,7 @@ Window = tuple[list[int], list[int]]  # inputs and targets
 
 
 class HarnessModel(TemplateLM):
-    """Every context starts with end-of-text, as a document does in training. It sees at most `max_length` tokens."""
+    """Every context starts as a document does in training. It sees at most `max_length` tokens."""
 
     def __init__(self, trained: Trained, scorer: Scorer, max_length: int) -> None:
         super().__init__()
@@ -46,8 +46,12 @@ class HarnessModel(TemplateLM):
     def eot_token_id(self) -> int:
         return self.trained.tokenizer.end_of_text
 
+    @property
+    def prefix_token_id(self) -> int:
+        return self.trained.begin("")[-1]
+
     def tok_encode(self, string: str, add_special_tokens: bool | None = None, **kwargs: Any) -> list[int]:
-        return self.trained.begin(string)[add_special_tokens is False :]
+        return self.trained.tokenizer.encode(string) if add_special_tokens is False else self.trained.begin(string)
 
     def _encode_pair(self, context: str, continuation: str) -> tuple[list[int], list[int]]:
         before, after = super()._encode_pair(context, continuation)
@@ -62,7 +66,7 @@ class HarnessModel(TemplateLM):
         return self._score([(context, continuation) for _, context, continuation in requests])
 
     def loglikelihood_rolling(self, requests: list[Instance], disable_tqdm: bool = False) -> list[float]:
-        pairs = [([self.eot_token_id], self.trained.tokenizer.encode(request.args[0])) for request in requests]
+        pairs = [(self.trained.begin(""), self.trained.tokenizer.encode(request.args[0])) for request in requests]
         return [logprob for logprob, _ in self._score(pairs)]
 
     def _score(self, pairs: list[tuple[list[int], list[int]]]) -> list[tuple[float, bool]]:

@@ -28,7 +28,7 @@ class Key:
     takes_list: bool = False
 
 
-CHECKPOINT = Key("a run folder or a .ckpt file", kind="name", required=True)
+CHECKPOINT = Key("a run folder, a .ckpt file, or the Hub name or folder of a Llama", kind="name", required=True)
 DEVICE = Key("cpu, cuda or cuda:N; auto takes a GPU if there is one", "auto", "name")
 PRECISION = Key("32-true, bf16-mixed or 16-mixed; auto is bf16 on a GPU after a bf16 run, else 32-true", "auto")
 SCORE_MOD = Key("the class of the run's own score mod, which allows importing it", kind="name")

@@ -3,6 +3,7 @@
 resume=RUN                        the run's own config, with the command's overrides on top
 experiment=NAME ... resume=RUN    the command is the whole config...
 experiment=speedrun ...           ...but what a retuned experiment sets stays as it was when the run began
+init_from=LLAMA                   the architecture and the tokenizer are those of that published model
 """
 
 import re
@@ -36,7 +37,8 @@ def with_saved_settings(cfg: DictConfig, config_name: str, overrides: Sequence[s
     """`cfg`, which the current Hydra has composed from these overrides, completed from the checkpoint that it names."""
     resume, folder = cfg.get("resume"), cfg.get("run_dir")
     saved = _saved_config(folder if resume == "auto" else resume)
-    earlier = saved or _saved_config(cfg.get("init_from"))
+    published = _published_config(cfg.get("init_from"))
+    earlier = saved or published or _saved_config(cfg.get("init_from"))
     if not earlier:
         return cfg
     typed, fresh = _typed_keys(overrides), cfg
@@ -53,6 +55,9 @@ def with_saved_settings(cfg: DictConfig, config_name: str, overrides: Sequence[s
         setters = [name for name, values in files if _KEEP_LAST in values]
         if _KEEP_LAST not in typed and setters == ["callbacks/default"] and _raw(cfg, _KEEP_LAST) is not _ABSENT:
             _set(cfg, _KEEP_LAST, flatten(saved).get(_KEEP_LAST, _raw(cfg, _KEEP_LAST)))  # or a default would delete
+    for key, value in flatten(published["model"] if published else {}, "model.").items():
+        if key not in typed:
+            _set(cfg, key, value)
     if typed.isdisjoint(TOKENIZER) and "data.tokenizer" in flatten(earlier):
         for key in TOKENIZER:
             _set(cfg, key, escape(flatten(earlier).get(key)))
@@ -70,6 +75,14 @@ def _saved_config(source: Any) -> dict[str, Any] | None:
         return read_newest_checkpoint(path, warn=lambda _: None, verify=False)[1]["capstan"].get("config")
     except CheckpointError:
         return None
+
+
+def _published_config(source: Any) -> dict[str, Any] | None:
+    if source is None:
+        return None
+    from capstan.published import Published, is_published  # imports torch
+
+    return Published(str(source)).settings() if is_published(source) else None
 
 
 def _typed_keys(overrides: Sequence[str]) -> set[str]:

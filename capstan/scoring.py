@@ -18,6 +18,7 @@ from model.attention.cache import KeyValueCache
 from model.attention.support import obstacle
 from model.generation import feed
 from model.hardware import DTYPES
+from model.soundness import cache_is_exact
 
 FAST_BACKENDS = ("triton", "flex")  # Flex comes second because it must be compiled
 BATCH_TOKENS = {"cpu": 2048, "cuda": 16384}
@@ -41,6 +42,7 @@ class Scorer:
         self.decoder.config = replace(config, attention=replace(config.attention, backend=backend))
         paths, self.loss = self.decoder.prepare(device, dtype, strict=False), LinearCrossEntropy()
         self.backend, loss = paths.attention, self.loss.prepare(device, dtype, self.decoder, train=False)
+        self.in_slices = self.backend == "reference" and cache_is_exact(self.decoder)
         loss = loss.removesuffix(" (chunked)")
         self.paths = {"device": str(device), "precision": precision, **paths.describe(), "loss": loss}
 
@@ -51,7 +53,7 @@ class Scorer:
     def states(self, inputs: Tensor, document_ids: Tensor) -> Tensor:
         """[rows, length, width], with every document computed as if it were alone."""
         inputs, document_ids = inputs.to(self.device), document_ids.to(self.device)
-        if self.backend != "reference":
+        if not self.in_slices:
             return self.decoder(inputs, document_ids, alone=True)
         used = int(document_ids.count_nonzero(1).max())
         caches = [KeyValueCache(used) for _ in self.decoder.blocks]

@@ -6,9 +6,10 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
+from capstan.published import is_published, read_weights
 from capstan.refusal import Refusal, require_integer, say
 from capstan.resume import TOKENIZER
-from capstan.run.checkpoint_io import goes_on_after, list_checkpoints, read_checkpoint, read_newest_checkpoint
+from capstan.run.checkpoint_io import goes_on_after, list_checkpoints, read_newest_checkpoint
 from capstan.run.code import check_code, foreign_targets
 from capstan.run.folder import RunFolder
 from capstan.text import flatten, text_override
@@ -132,7 +133,9 @@ def find_start(config: dict[str, Any], steps: int | None, timestamped: bool) -> 
         _require_no_run(folder)
     start = Start(RunFolder(folder, config, unique=timestamped))
     if init_from is not None:
-        start.init_from = read_checkpoint(str(init_from))
+        if config["init_optimizer"] and is_published(init_from):
+            raise Refusal(f"{init_from} is a published model, which has no optimizer state. Set init_optimizer=false.")
+        start.init_from = read_weights(str(init_from), config.get("allow_code_change") is True)
         start.run.notes += _code_changes(start.init_from, config)
         if config["init_optimizer"]:
             _require_same_optimizer(start.init_from, config, "or leave its state behind with init_optimizer=false")

@@ -7,10 +7,12 @@ from typing import Any
 
 import torch
 
+from capstan.published import read_weights
 from capstan.refusal import Refusal, say
-from capstan.run.checkpoint_io import CheckpointError, read_checkpoint
+from capstan.run.checkpoint_io import CheckpointError
 from capstan.run.code import check_code, foreign_targets
 from data import Tokenizer
+from data.chat import BUILT_IN_TEMPLATE
 from data.errors import first_line
 from model import Decoder, DecoderConfig, SettingError
 from model.attention.score_mods import LEARNED_ALIBI as LEARNED_ALIBI
@@ -32,9 +34,19 @@ class Trained:
     seq_len: int
     record: dict[str, Any]  # the checkpoint's `capstan` entry
 
+    @property
+    def opening(self) -> list[int]:
+        """The ids before a text: end-of-text, as in training, or what a published model's own tokenizer puts there.
+
+        A run on nothing but conversations in a template of the tokenizer's own has had none.
+        """
+        own_template = self.tokenizer.chat_template not in (None, BUILT_IN_TEMPLATE)
+        usual = [] if own_template and self.record.get("only_conversations") else [self.tokenizer.end_of_text]
+        return self.record.get("opening", usual)
+
     def begin(self, text: str) -> list[int]:
-        """The tokens of a document that begins with `text`, as training saw them."""
-        return [self.tokenizer.end_of_text, *self.tokenizer.encode(text)]
+        """The tokens of a document that begins with `text`. They are never none."""
+        return [*self.opening, *self.tokenizer.encode(text)] or [self.tokenizer.end_of_text]
 
     def precision(self, asked: str = "auto") -> str:
         """A key of DTYPES. `auto` is bf16 on a GPU if the run and the card have it, and else fp32."""
@@ -54,10 +66,10 @@ def load(
     activation: str | None = None,
     allow_code_change: bool = False,
 ) -> Trained:
-    """Open a run folder or a .ckpt file. A class of the user's own is imported only if it is named here too."""
+    """Open a run folder, a .ckpt file or a published Llama. A class of the user's own is imported only if named too."""
     require("allow_code_change", allow_code_change, bool)
     place = choose_device(device)
-    checkpoint = read_checkpoint(source)
+    checkpoint = read_weights(str(source), allow_code_change)
     record = checkpoint["capstan"]
     try:
         config = DecoderConfig.from_dict(record["model"])

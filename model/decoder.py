@@ -74,7 +74,7 @@ class Decoder(nn.Module):
         """What the blocks of that layer's kind share."""
         settings, turns = self.config.attention, None
         if theta := settings.kind(layer)[1]:
-            turns = rotation(document_ids, self.config.head_dim, theta, self.dtype)[:, :, _new(tokens, column)]
+            turns = rotation(document_ids, self.config.head_dim, theta, self.dtype)[:, :, new_columns(tokens, column)]
         mask = replace(self.mask(document_ids, alone, layer), query_offset=column)
         shift = follows(mask.document_ids) if settings.key_shift else None  # type: ignore[arg-type]
         return Context(backend, backend.plan(mask, tokens), turns, follows=shift, column=column)
@@ -109,7 +109,7 @@ class Decoder(nn.Module):
         if "bigram" in self.config.value_tables:
             so_far = caches[0].extend_tokens(tokens) if caches else tokens
             has_previous = follows(self.mask(document_ids, alone).document_ids)[:, :, 0, 0]  # type: ignore[arg-type]
-            bigrams = hash_bigrams(so_far, has_previous)[:, _new(tokens, column)]
+            bigrams = hash_bigrams(so_far, has_previous)[:, new_columns(tokens, column)]
         for layer, block in enumerate(self.blocks):
             if kind(layer) not in contexts:
                 contexts[kind(layer)] = self.context(tokens, document_ids, alone, backend, layer, column)
@@ -138,7 +138,7 @@ class Decoder(nn.Module):
         return prepare(self, torch.device(device), dtype, strict)
 
 
-def _new(tokens: Tensor, column: Tensor | None) -> slice | Tensor:
+def new_columns(tokens: Tensor, column: Tensor | None) -> slice | Tensor:
     """Where `tokens` lie among the columns of the document ids."""
     return slice(-tokens.shape[1], None) if column is None else column
 

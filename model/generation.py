@@ -20,6 +20,7 @@ from model.decoding.sampling import Sampling as Sampling
 from model.decoding.sampling import draw
 from model.decoding.step import Step
 from model.hardware import is_nvidia
+from model.soundness import cache_is_exact
 
 QUERIES_AT_ONCE = 512  # the reference attention holds a score for every query and key
 STEPS_AHEAD = 8  # that a GPU is given before the host waits for their tokens
@@ -52,7 +53,14 @@ class Generator:
     def __init__(self, decoder: Decoder, dtype: torch.dtype | None = None) -> None:
         self.device = decoder.head_weight.device
         self.decoder, self.paths = for_decoding(decoder, dtype or decoder.dtype)
-        self.paths["step"] = "CUDA graph" if is_nvidia(self.device) else "eager"
+        self.fixed = cache_is_exact(decoder, fixed=True)
+        self.cached = self.fixed or cache_is_exact(decoder)
+        if self.fixed:
+            self.paths["step"] = "CUDA graph" if is_nvidia(self.device) else "eager"
+        elif self.cached:
+            self.paths["step"] = "eager, since the model's code gives other results at a fixed shape"
+        else:
+            self.paths["step"] = "the whole text again, since the model's code gives other results through a cache"
         self._idle: Step | None = None
 
     def describe(self) -> str:
@@ -73,8 +81,8 @@ class Generator:
         one early, by adding its number to `dropped`. Without `cached`, every step computes the whole text again.
         """
         streams = _random_streams(prompts, sampling)
-        size = 1 if sees_its_place(self.decoder) else batch_size
-        continued = self._continued if cached else self._recomputed
+        size = batch_size if self.cached and not sees_its_place(self.decoder) else 1
+        continued = self._continued if cached and self.cached else self._recomputed
 
         def tokens() -> Iterator[tuple[int, int]]:
             for first in range(0, len(prompts) if sampling.max_new_tokens else 0, size):
@@ -106,7 +114,7 @@ class Generator:
         step, self._idle = self._idle, None  # two streams at once must not share it
         if step is None or not step.fits(len(tokens), end, sampling):
             del step  # frees its cache first
-            step = Step(self.decoder, len(tokens), end, sampling, self.paths["step"] == "CUDA graph")
+            step = Step(self.decoder, len(tokens), end, sampling, self.fixed)
         try:
             *_, states = feed(self.decoder, tokens, document_ids, step.cleared_caches())
             yield from step.begin(document_ids, states, draw(streams, sampling.max_new_tokens))

@@ -9,7 +9,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from model.attention.cache import KeyValueCache
+from model.attention.cache import FixedCache, KeyValueCache
 from model.miniature import DOCUMENT_IDS, TOKENS, miniature
 from model.settings import SettingError
 
@@ -47,11 +47,18 @@ def doubts(decoder: Any) -> str:
     return ""
 
 
-def cache_is_exact(decoder: Any) -> bool:
-    """Whether a padded text that is fed in pieces through the cache gets the states that it gets whole and alone."""
-    with suppress(TypeError, RuntimeError), _twin(decoder) as twin:
-        text, ids = TOKENS[:, :24], (torch.arange(24)[None] >= 3).int()
-        caches, stops = [KeyValueCache(24) for _ in twin.blocks], (0, 4, 5, 6, 23, 24)
+def cache_is_exact(decoder: Any, fixed: bool = False) -> bool:
+    """Whether a padded text that is fed in pieces through the cache gets the states that it gets whole and alone.
+
+    With `fixed`, its last tokens take decoding's step, in which the document ids go on past the new token.
+    """
+    with suppress(TypeError, RuntimeError, IndexError), _twin(decoder) as twin:
+        text, ids = TOKENS[:, :26], (torch.arange(32)[None] >= 3).int()
+        caches, stops = [KeyValueCache(32) for _ in twin.blocks], (0, 4, 5, 6, 23, *(() if fixed else (26,)))
         pieces = [twin(text[:, a:b], ids[:, :b], alone=True, caches=caches) for a, b in itertools.pairwise(stops)]
+        for column in torch.arange(stops[-1], 26)[:, None]:
+            views = [FixedCache(cache, 32, column) for cache in caches]
+            so_far = ids * (torch.arange(32) <= column)
+            pieces.append(twin(text[:, column], so_far, alone=True, caches=views, column=column))
         return _same(torch.cat(pieces, 1)[:, 3:], twin(text[:, 3:], alone=True))
     return False

@@ -161,6 +161,7 @@ class RunFolder:
             "steps": trainer.max_steps,
             "data": data.identity(),
             "valid_data": data.valid_identity(),
+            "only_conversations": all(rows.documents.store.conversations for rows in data.sources),
             "metrics": self.latest,
             "code": self.code,
         }

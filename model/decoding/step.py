@@ -15,6 +15,7 @@ from torch import Tensor
 from model.attention.cache import FixedCache, KeyValueCache
 from model.decoder import Decoder
 from model.decoding.sampling import Sampling
+from model.hardware import is_nvidia
 
 CAPACITY_MULTIPLE = 256  # so that batches of similar lengths share a cache and its graphs
 FIRST_SPAN = 1024
@@ -22,8 +23,11 @@ EAGER_SPAN_MULTIPLE = 16
 
 
 class Step:
-    def __init__(self, decoder: Decoder, batch: int, length: int, sampling: Sampling, graphed: bool) -> None:
-        self.decoder, self.sampling, self.graphed = decoder, sampling, graphed
+    """Without `fixed` the decoder sees the filled columns alone, for code that takes the last to be the new one."""
+
+    def __init__(self, decoder: Decoder, batch: int, length: int, sampling: Sampling, fixed: bool = True) -> None:
+        self.decoder, self.sampling, self.fixed = decoder, sampling, fixed
+        self.graphed = fixed and is_nvidia(decoder.head_weight.device)
         self.capacity = _round_up(length, CAPACITY_MULTIPLE)
         self.caches = [KeyValueCache(self.capacity) for _ in decoder.blocks]
         self.tokens = torch.zeros(batch, self.capacity, dtype=torch.int64, device=decoder.head_weight.device)
@@ -58,8 +62,11 @@ class Step:
         for _ in range(count):
             if self.graphed:
                 self._replay(min(max(FIRST_SPAN, 1 << (self.length - 1).bit_length()), self.capacity))
-            else:
+            elif self.fixed:
                 self._step(_round_up(self.length, EAGER_SPAN_MULTIPLE))
+            else:
+                tokens, document_ids = self.tokens[:, self.column], self.document_ids[:, : self.length]
+                self._choose(self.decoder(tokens, document_ids, alone=True, caches=self.caches))
             self.length += 1
         return self._newest(count)
 

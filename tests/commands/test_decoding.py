@@ -6,8 +6,12 @@ import pytest
 import torch
 from torch._subclasses.fake_tensor import FakeTensorMode
 
-from model import norm
+from capstan.scoring import Scorer
+from capstan.trained import Trained
+from model import Decoder, norm
 from model.attention import score_mods
+from model.attention.mask import document_starts
+from model.decoder import new_columns
 from model.decoding import backends, step
 from model.generation import Generator, Sampling
 from model.mlp import layer
@@ -60,7 +64,7 @@ def test_a_kernel_gives_way_to_edited_code(saved, with_kernels, monkeypatch, op)
 
 
 def test_the_step_never_reads_a_value_on_the_host(saved, switch):
-    fixed = step.Step(saved(switch).decoder, 3, 40, DRAWN, graphed=False)
+    fixed = step.Step(saved(switch).decoder, 3, 40, DRAWN)
     with FakeTensorMode(allow_non_fake_inputs=True) as mode:  # a fake tensor has no value to read
         fixed.column, fixed.tokens, fixed.document_ids = map(
             mode.from_tensor, (fixed.column, fixed.tokens, fixed.document_ids)
@@ -95,6 +99,35 @@ def test_bf16_leaves_the_weights_alone_and_stays_near_fp32(saved, switch, device
     assert {weight.dtype for weight in decoder.parameters()} == {torch.float32}
     logits = decoder.logits(decoder(torch.tensor([PROMPTS[1] + new], device=device)))[0, -9:-1, :257]
     assert (logits.amax(1) - logits[range(8), new]).max() < 0.1 * logits.std()  # the best token, or a near tie
+
+
+def positions(document_ids):
+    return (torch.arange(document_ids.shape[1]) - document_starts(document_ids))[..., None].sin()
+
+
+@pytest.mark.parametrize(
+    ("added", "words"),
+    [
+        (lambda x, ids, column: positions(ids)[:, new_columns(x, column)], "eager"),
+        (lambda x, ids, column: positions(ids)[:, -x.shape[1] :], "other results at a fixed shape"),
+        (lambda x, ids, column: torch.nn.functional.pad(x, (0, 0, 1, -1)), "other results through a cache"),
+    ],
+)
+def test_an_edit_that_the_cache_cannot_follow_takes_a_slower_step(saved, monkeypatch, added, words):
+    def edited(self, tokens, document_ids, alone, backend, column=None, embed=Decoder.embed):
+        x, context = embed(self, tokens, document_ids, alone, backend, column)
+        return x + added(x, document_ids, column), context
+
+    monkeypatch.setattr(Decoder, "embed", edited)
+    monkeypatch.setattr("model.generation.QUERIES_AT_ONCE", 8)
+    model = saved()
+    decoder, generator = model.decoder, Generator(model.decoder)
+    assert generator.describe().endswith(words)
+    for prompt, new in zip(PROMPTS, generator.generate(PROMPTS, (), Sampling(12)), strict=True):
+        assert decoder.logits(decoder(torch.tensor([prompt + new])))[0, -13:-1, :257].argmax(1).tolist() == new
+    scorer = Scorer(Trained(decoder, decoder.config, model.tokenizer, 0, 32, {"config": {}}))
+    tokens = torch.tensor(PROMPTS[1:2])
+    torch.testing.assert_close(scorer.states(tokens, torch.ones_like(tokens)), decoder(tokens), atol=1e-4, rtol=0)
 
 
 @pytest.mark.gpu
