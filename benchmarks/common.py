@@ -1,6 +1,7 @@
 """What the benchmarks share: packed rows of real text, and a clock for GPU work."""
 
 import argparse
+import glob
 import itertools
 import statistics
 from collections.abc import Callable
@@ -13,15 +14,21 @@ from data import TextDataModule
 
 def corpus_parser(description: str | None) -> argparse.ArgumentParser:
     parser = argparse.ArgumentParser(description=description, formatter_class=argparse.RawDescriptionHelpFormatter)
-    parser.add_argument(
-        "corpus", type=Path, help="a folder with train.jsonl.xz, valid.jsonl.xz and gpt2-tokenizer.json"
-    )
+    parser.add_argument("corpus", type=Path, help="a folder such as `python -m benchmarks.corpus` writes")
     return parser
 
 
 def corpus_settings(corpus: Path) -> dict[str, str]:
-    names = {"path": "train.jsonl.xz", "valid_path": "valid.jsonl.xz", "tokenizer": "gpt2-tokenizer.json"}
-    return {key: str(corpus.resolve() / name) for key, name in names.items()}
+    """The training text may be in numbered parts, and the tokenizer in the folder above."""
+    corpus = corpus.resolve()
+    train = corpus / "train.jsonl.xz"
+    above = corpus.parent / "gpt2-tokenizer.json"
+    tokenizer = above if above.is_file() and not (corpus / above.name).is_file() else corpus / above.name
+    return {
+        "path": str(train) if train.is_file() else f"{glob.escape(str(corpus))}/train*.jsonl.xz",
+        "valid_path": str(corpus / "valid.jsonl.xz"),
+        "tokenizer": str(tokenizer),
+    }
 
 
 def packed_text(corpus: Path, rows: int, length: int) -> TextDataModule:

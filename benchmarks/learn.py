@@ -1,8 +1,9 @@
-"""Validation loss against training time: the plain-PyTorch baseline, `small` and `speedrun`.
+"""Validation loss against training time, over one pass of 98M tokens: `speedrun`, and what it is measured against.
 
     python -m benchmarks.learn CORPUS [--cases ...] [--warm N] [--chart FILE]
 
-Seconds leave out the compile, which is printed beside them, and validation. One pass is of 18.1M tokens.
+Seconds leave out the compile, which is printed beside them, and validation. The chart's curves are kept beside it as
+JSON, so that cases from one card and one corpus can be run one at a time.
 """
 
 import json
@@ -14,18 +15,26 @@ import torch
 from benchmarks.common import corpus_parser
 from benchmarks.runs import Case, chosen_cases, run_in_turn
 
-ONE_PASS = {"rows": 8, "steps": 1104, "validate_every": 100}
-SHORT = {"rows": 8, "steps": 420, "validate_every": 35}
+# `small` with the switches that pay on runs of a few seconds.
+MUON = """
+    data.batch_size=16 model.fp8=true model.attention.backend=triton model.attention.value_residual=true
+    model.attention.key_shift=true optim.name=muon optim.lr=2e-3 optim.embedding_lr=4e-3 optim.weight_decay=0.3
+    optim.embedding_weight_decay=0.0 optim.betas=[0.8,0.99] optim.momentum=0.9 optim.warmup=0.05 optim.decay=0.6
+"""
+ONE_PASS = {"rows": 16, "steps": 3000, "validate_every": 600}
 CASES = {
-    "baseline": Case(None, **ONE_PASS),
+    "muon": Case(MUON, rows=32, steps=1500, validate_every=300),
+    "speedrun": Case("experiment=speedrun", **ONE_PASS),
+    "speedrun-seed-1": Case("experiment=speedrun seed=1", **ONE_PASS),
     "small": Case("", **ONE_PASS),
-    "speedrun": Case("experiment=speedrun", **SHORT),
-    "speedrun-seed-1": Case("experiment=speedrun seed=1", **SHORT),
-    "speedrun-one-pass": Case("experiment=speedrun", **ONE_PASS),
-    "triton": Case("model.attention.backend=triton", **ONE_PASS),
-    "triton-fp8": Case("model.attention.backend=triton model.fp8=true", **ONE_PASS),
+    "baseline": Case(None, **ONE_PASS),
 }
-STYLES = {"baseline": "0.5", "small": "C0", "speedrun": "C3", "speedrun-one-pass": "C1"}
+LINES = {
+    "baseline": ("plain PyTorch", "0.5"),
+    "small": ("small", "C2"),
+    "muon": ("small with Muon and fp8", "C0"),
+    "speedrun": ("speedrun", "C3"),
+}
 
 
 def draw_chart(results, card, path):
@@ -33,34 +42,42 @@ def draw_chart(results, card, path):
 
     figure = Figure(figsize=(7, 3.3), layout="constrained")
     axes = figure.subplots()
-    for name, color in STYLES.items():
+    for name, (label, color) in LINES.items():
         if name in results:
             seconds, losses = zip(*results[name]["curve"], strict=True)
-            label = f"{name.replace('baseline', 'plain PyTorch')}: {losses[-1]:.2f} in {seconds[-1]:.0f} s"
-            axes.plot(seconds, losses, "o-", color=color, markevery=[-1], label=label)
-    axes.set(xlabel="seconds of training", ylabel="validation bits per byte", title=f"124M parameters on one {card}")
-    axes.set(xlim=(0, None), ylim=(None, 2.1))
+            axes.plot(seconds, losses, ".-", color=color, label=f"{label}: {losses[-1]:.3f} in {seconds[-1]:.0f} s")
+    axes.set(xlabel="seconds of training", ylabel="validation bits per byte", title=f"98M tokens on one {card}")
+    axes.set(xlim=(0, None))
     axes.spines[["top", "right"]].set_visible(False)
     axes.grid(alpha=0.3)
     axes.legend(frameon=False)
     figure.savefig(path, dpi=120)
 
 
+def update_chart(name, result, card, path):
+    """Curves from another card or another validation set give way."""
+    file = path.with_suffix(".json")
+    kept = json.loads(file.read_bytes()) if file.is_file() else {}
+    setting = {"card": card, "valid_data": result.get("valid_data", kept.get("valid_data"))}
+    curves = (kept["curves"] if kept.items() >= setting.items() else {}) | {name: result["curve"]}
+    file.write_text(json.dumps(setting | {"curves": curves}) + "\n")
+    draw_chart({name: {"curve": curve} for name, curve in curves.items()}, card, path)
+
+
 def main():
     parser = corpus_parser(__doc__)
-    parser.add_argument("--chart", type=Path, help="the curves go beside it, as JSON")
-    options, cases = chosen_cases(parser, CASES, CASES)
+    parser.add_argument("--chart", type=Path)
+    options, cases = chosen_cases(parser, CASES, ("muon", "speedrun", "speedrun-seed-1"))
 
-    results = {}
-    print("| case | bits per byte | seconds | compile seconds |\n" + "| --- " * 4 + "|")
+    done = 0
+    print("| case | bits per byte | seconds | compile seconds | peak GiB |\n" + "| --- " * 5 + "|")
     for name, result in run_in_turn(cases, options.corpus):
-        results[name], (seconds, loss) = result, result["curve"][-1]
-        print(f"| {name} | {loss:.4f} | {seconds:.1f} | {result['perf/warmup_seconds']:.0f} |", flush=True)
+        done, (seconds, loss) = done + 1, result["curve"][-1]
+        warmup, memory = result["perf/warmup_seconds"], result["perf/peak_memory_mib"] / 1024
+        print(f"| {name} | {loss:.4f} | {seconds:.1f} | {warmup:.0f} | {memory:.1f} |", flush=True)
         if options.chart:
-            options.chart.with_suffix(".json").write_text(json.dumps({k: v["curve"] for k, v in results.items()}))
-    if options.chart:
-        draw_chart(results, torch.cuda.get_device_name(), options.chart)
-    sys.exit(len(results) < len(cases))
+            update_chart(name, result, torch.cuda.get_device_name(), options.chart)
+    sys.exit(done < len(cases))
 
 
 if __name__ == "__main__":

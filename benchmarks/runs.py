@@ -39,8 +39,8 @@ class Case:
     validate_every: int = 0
 
     def shortened(self):
-        """Enough to fill the compile cache, in little memory: all blocks after the first share a graph."""
-        overrides = None if self.overrides is None else f"{self.overrides} model.layers=2"
+        """Enough to fill the compile cache, in little memory: four layers have every kind of block."""
+        overrides = None if self.overrides is None else f"{self.overrides} model.layers=4"
         return replace(self, overrides=overrides, steps=2)
 
     def arguments(self, corpus, folder):
