@@ -62,6 +62,7 @@ class Health(RunCallback):
         decoder = pl_module.whole_decoder()
         if trainer.is_global_zero:
             metrics |= probe(decoder, *first)
+            metrics["max_score"] = torch.stack([v for key, v in metrics.items() if "max_score/" in key]).max()
             trainer.collect({f"health/{key}": value for key, value in metrics.items()})
 
     def _norms(self, tensors: list[Tensor]) -> dict[str, Tensor]:

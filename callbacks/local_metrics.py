@@ -11,12 +11,16 @@ from lightning.pytorch import LightningModule
 from capstan.run.base import RunCallback
 from capstan.run.files import atomic_file
 from capstan.run.logs import append_to_log, continue_log, read_log
-from capstan.run.metrics import Row
+from capstan.run.metrics import Row, Smoothed
 from capstan.run.side_jobs import SideJob, side_job
 from capstan.run.trainer import RunTrainer
 
 FILE = "metrics.jsonl"
-CURVES = {"train/loss": ("training", "-"), "val/loss": ("validation", "o-")}
+CURVES: dict[str, dict[str, Any]] = {
+    "train/loss": {"label": "training", "color": "C0", "alpha": 0.3},
+    "smoothed": {"label": "training, smoothed", "color": "C0"},
+    "val/loss": {"label": "validation", "color": "C1", "marker": "o", "markersize": 4},
+}
 _SECONDS_BETWEEN_PLOTS = 300
 _MOST_POINTS = 4000  # of a curve, which has under 800 pixels
 
@@ -58,9 +62,13 @@ class Curves:
     def __init__(self) -> None:
         self.points: dict[str, list[tuple[int, float]]] = {key: [] for key in CURVES}
         self._seen, self._stride = dict.fromkeys(CURVES, 0), dict.fromkeys(CURVES, 1)
+        self._smoothed, self._sampled = Smoothed(), False
 
     def add(self, rows: Iterable[Row]) -> None:
         for row in rows:
+            self._sampled |= "train/sampled_softmax" in row
+            if isinstance(row.get("train/loss"), int | float):
+                row = row | {"smoothed": self._smoothed.add(row["train/loss"])}
             for key, points in self.points.items():
                 if isinstance(row.get(key), int | float):
                     if self._seen[key] % self._stride[key] == 0:
@@ -74,11 +82,11 @@ class Curves:
 
         figure = Figure(figsize=(7, 4), dpi=120, layout="constrained")
         axes = figure.subplots(subplot_kw={"xlabel": "optimizer step", "ylabel": "cross-entropy (nats per token)"})
-        for key, (label, style) in CURVES.items():
+        for key, style in CURVES.items():
             points = list(self.points[key])  # training goes on meanwhile
-            axes.plot([step for step, _ in points], [loss for _, loss in points], style, label=label, markersize=4)
+            axes.plot([step for step, _ in points], [loss for _, loss in points], **style)
         axes.grid(alpha=0.3)
-        axes.legend()
+        axes.legend(title="training loss from a sampled softmax" if self._sampled else None)
         with atomic_file(folder / "loss.png") as file:
             figure.savefig(file, format="png")
 

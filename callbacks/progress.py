@@ -12,7 +12,7 @@ from rich.progress import BarColumn, MofNCompleteColumn, Progress, TextColumn
 
 from capstan.refusal import say
 from capstan.run.base import RunCallback
-from capstan.run.metrics import Row
+from capstan.run.metrics import Row, Smoothed
 from capstan.run.side_jobs import side_job
 from capstan.run.trainer import RunTrainer
 
@@ -33,6 +33,7 @@ class ProgressBar(RunCallback):
         self._bar: Progress | None = None
         self._status = "warming up"
         self._shown = -float("inf")
+        self._smoothed = Smoothed()
 
     def on_train_start(self, trainer: Any, pl_module: LightningModule) -> None:
         if trainer.is_global_zero and self._console.is_terminal and not trainer.progress_bar_callback:
@@ -44,13 +45,16 @@ class ProgressBar(RunCallback):
             self._show(self._bar.start)
 
     def on_row(self, trainer: RunTrainer, row: Row) -> None:
-        self._status = f"loss {row['train/loss']:.4f}"
+        if (loss := row.get("train/loss")) is not None:
+            sampled = "sampled " * ("train/sampled_softmax" in row)
+            self._status = f"{sampled}loss {loss:.4f} (smoothed {self._smoothed.add(loss):.4f})"
         if speed := row.get("perf/tokens_per_s"):
             left = (trainer.max_steps - row["step"]) * row["tokens"] / row["step"] / speed
             self._status += f"  {speed:,.0f} tokens/s  {timedelta(seconds=round(left))} left"
-        if row["train/skipped_steps"]:
-            self._status += f"  {row['train/skipped_steps']:.0f} skipped"
-        line = f"step {row['step']}/{trainer.max_steps}  {self._status}"
+        for key, what in (("train/skipped_steps", "skipped"), ("train/dropped_targets", "targets dropped")):
+            if row.get(key):
+                self._status += f"  {row[key]:.0f} {what}"
+        line = f"step {row['step']}/{trainer.max_steps}" + f"  {self._status}" * (row["step"] > 0)
         if "val/loss" in row:
             bits = f"  {row['val/bits_per_byte']:.4f} bits per byte" if "val/bits_per_byte" in row else ""
             self._show(self._console.print if self._bar else say, f"{line}  val loss {row['val/loss']:.4f}{bits}")

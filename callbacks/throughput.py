@@ -11,6 +11,7 @@ import torch
 from lightning.pytorch import LightningModule
 
 from capstan.run.base import RunCallback
+from capstan.run.folder import costs
 from capstan.run.metrics import Row
 from capstan.run.trainer import RunTrainer
 from model.flops import peak_flops, training_flops
@@ -47,6 +48,8 @@ class Throughput(RunCallback):
         self._all, self._after_first, self._steady = _Span(), _Span(), _Span()
         self._mark: Any = None
         self._waited = 0.0
+        self._step_costs: dict[str, float] = {}
+        self._compiles = False
 
     def on_train_start(self, trainer: Any, pl_module: Any) -> None:
         self._cuda = pl_module.device.type == "cuda"
@@ -93,13 +96,19 @@ class Throughput(RunCallback):
 
     def complete_row(self, trainer: RunTrainer, row: Row) -> None:
         span = self._count_up_to(row["step"])
-        row["tokens"] = self.tokens
+        if not self._step_costs:
+            self._step_costs = costs(trainer, 1)
+        if "val/loss" in row or row["step"] == trainer.max_steps:
+            row |= self._step_costs
+        row |= {"tokens": self.tokens, "flops": self._step_costs["flops"] * row["step"]}
         if span.steps:
             row["perf/tokens_per_s"] = span.tokens / span.seconds
             row["perf/data_wait_share"] = span.waited / span.seconds
             ids = trainer.module.host_document_ids
             if self._peak_flops and (tokens := int((trainer.module.host_targets >= 0).sum())):
-                flops_per_s = training_flops(trainer.module.decoder.config, ids) / tokens * row["perf/tokens_per_s"]
+                sampled = getattr(trainer.module.loss, "sampled_softmax", None)
+                flops = training_flops(trainer.module.decoder.config, ids, sampled)
+                flops_per_s = flops / tokens * row["perf/tokens_per_s"]
                 row["perf/mfu"] = flops_per_s / (self._peak_flops * trainer.world_size)
         if self._steady.steps:
             row["perf/mean_tokens_per_s"] = self._steady.tokens / self._steady.seconds

@@ -1,6 +1,7 @@
 """Log a run to Weights & Biases, and offline where there is no login."""
 
 import importlib.util
+import re
 import secrets
 from contextlib import suppress
 from typing import Any, Literal
@@ -13,6 +14,12 @@ from capstan.run.metrics import Row
 from capstan.run.side_jobs import side_job
 from capstan.run.trainer import RunTrainer
 from data.errors import first_line
+
+# Logged and kept, but given no panel unless the user adds one.
+_HIDDEN = re.compile(
+    r"health/.*/(layer_\d+|outside_layers)|perf/(?!tokens_per_s|mfu).*|step|tokens|flops|parameters.*"
+    r"|train/(skipped_in_a_row|sampled_softmax)"
+)
 
 
 @side_job("W&B")
@@ -45,6 +52,7 @@ class WeightsAndBiases(RunCallback):
         self.run: Any = None
         self._earlier: dict[str, Any] = {}  # the state in the checkpoint
         self._sent = 0  # W&B's own counter
+        self._hidden: set[str] = set()
 
     def on_fit_start(self, trainer: Any, pl_module: LightningModule) -> None:
         if not trainer.is_global_zero:
@@ -104,6 +112,9 @@ class WeightsAndBiases(RunCallback):
         return mode
 
     def on_row(self, trainer: RunTrainer, row: Row) -> None:
+        for key in filter(_HIDDEN.fullmatch, row.keys() - self._hidden if self.run else ()):
+            self._hidden.add(key)
+            self.job.submit(self.run.define_metric, key, step_metric=None if key == "step" else "step", hidden=True)
         self.log_values(row)
 
     def log_values(self, values: dict[str, Any]) -> None:

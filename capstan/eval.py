@@ -63,25 +63,48 @@ def main(arguments: list[str]) -> None:
     say(f"Step {trained.step:,}: " + ", ".join(f"{part} {path}" for part, path in scorer.paths.items()))
     lengths = lengths or [trained.seq_len]
     if tasks:
-        from capstan.harness import HarnessModel, load_tasks, run_tasks
+        from capstan.harness import HarnessModel, load_tasks, run_tasks, set_examples, task_metrics
 
         loaded = load_tasks(tasks)  # before any scoring that a wrong name would waste
+        set_examples(loaded, options["num_fewshot"])
 
     result: dict[str, Any] = {}
+    metrics: dict[str, float] = {}
     if scores_text:
         texts = _run_validation(trained, options) if options["data.path"] is None else _given_text(trained, options)
         each = [_score(scorer, texts, length) for length in lengths]
         result = {key: value for key, value in each[0].items() if key != "by_position"}
         if len(lengths) > 1 or options["plot"]:
             result["lengths"] = each
+        for figures in each:
+            name = "+".join(texts) if options["data.path"] else "validation"
+            name += f"_length{figures['seq_len']}" * (figures["seq_len"] != trained.seq_len)
+            key = "loss" if figures.get("bits_per_byte") is None else "bits_per_byte"
+            metrics |= {} if name == "validation" else {f"eval/{name}/{key}": figures[key]}
     if tasks:
         model = HarnessModel(trained, scorer, lengths[0])
         result["tasks"] = run_tasks(model, loaded, options["num_fewshot"], options["limit"])
+        metrics |= task_metrics(result["tasks"], options["limit"])
+    result |= {"step": trained.step, "paths": scorer.paths}
+    validated = trained.record.get("metrics", {}).get("val/loss")  # tells this step from one that a resume repeats
+    _save(options["checkpoint"], result | {"arguments": arguments, "metrics": metrics, "val/loss": validated})
     try:
         if options["plot"]:
             _plot(result["lengths"], trained.seq_len, Path(options["plot"]).expanduser())
     finally:  # a plot that cannot be written must not cost the figures
-        print(json.dumps(_finite(result | {"step": trained.step, "paths": scorer.paths}), indent=2))
+        print(json.dumps(_finite(result), indent=2))
+
+
+def _save(checkpoint: str, entry: dict[str, Any]) -> None:
+    """Add a line to evals.jsonl in the checkpoint's run folder, if it has one."""
+    path = Path(checkpoint).expanduser().absolute()
+    folder = next((each.parent for each in (path, path.parent) if each.name == "checkpoints"), path)
+    if (folder / "config.yaml").is_file():
+        try:
+            with (folder / "evals.jsonl").open("a") as file:
+                file.write(json.dumps(_finite(entry)) + "\n")
+        except OSError as error:
+            say(f"Warning: the result is not saved in {folder}: {error.strerror}.")
 
 
 def _listed(value: Any) -> list[Any]:

@@ -19,8 +19,7 @@ from lm_eval.evaluator import evaluate
 from lm_eval.models.utils import normalize_gen_kwargs
 from lm_eval.tasks.manager import TaskDict, TaskManager
 
-from capstan.keys import say
-from capstan.refusal import Refusal
+from capstan.refusal import Refusal, say
 from capstan.scoring import Scorer, progress
 from capstan.trained import Trained
 from data import pack_sequences
@@ -166,13 +165,37 @@ def load_tasks(names: list[str]) -> TaskDict:
     return loaded
 
 
-def run_tasks(model: HarnessModel, loaded: TaskDict, num_fewshot: int | None, limit: int | None) -> dict[str, Any]:
-    """Each task's and group's metrics, with the seeds and the few-shot rule of the `lm-eval` command."""
-    random.seed(0)
-    for task in loaded["tasks"].values():
+def set_examples(loaded: TaskDict, num_fewshot: int | None) -> None:
+    """Apply the few-shot rule and seed of the `lm-eval` command. Refuse more examples than a task can draw."""
+    for name, task in loaded["tasks"].items():
         own = task.get_config("num_fewshot")
-        task.set_config("num_fewshot", (own or 0) if num_fewshot is None or own == 0 else num_fewshot)
+        task.set_config("num_fewshot", shots := (own or 0) if num_fewshot is None or own == 0 else num_fewshot)
+        try:
+            if shots:
+                task.fewshot_context(task.eval_docs[0], shots)
+        except (AssertionError, ValueError, TypeError) as error:
+            raise Refusal(
+                f"num_fewshot={shots} does not work for {name}, which has {len(task.sampler.df):,} examples to draw "
+                f"from ({first_line(error)}).\nLower num_fewshot, or give the task a fewshot_split with more."
+            ) from error
         task.set_fewshot_seed(1234)
+
+
+def task_metrics(results: dict[str, Any], limit: int | None) -> dict[str, float]:
+    """Results as a run logs them: eval/TASK/METRIC. TASK says if it had examples, or only some of its questions."""
+    metrics: dict[str, float] = {}
+    for name, row in results.items():
+        name += f"_{row['num_fewshot']}shot" if row.get("num_fewshot") else ""
+        name += f"_first{limit}" if limit else ""
+        scores = (key for key in row if key not in ("questions", "num_fewshot") and "_stderr" not in key)
+        metrics |= {f"eval/{name}/{key}": row[key] for key in scores if row[key] is not None}
+    return metrics
+
+
+def run_tasks(model: HarnessModel, loaded: TaskDict, num_fewshot: int | None, limit: int | None) -> dict[str, Any]:
+    """Each task's and group's metrics, with the seeds of the `lm-eval` command."""
+    random.seed(0)
+    set_examples(loaded, num_fewshot)
     with redirect_stdout(sys.stderr):
         report: Any = evaluate(model, loaded, limit=limit, bootstrap_iters=BOOTSTRAP_ITERATIONS, log_samples=False)
     results = {}

@@ -187,20 +187,22 @@ class LanguageModel(LightningModule):
     def on_validation_epoch_end(self) -> None:
         if self.sharded:
             self.decoder.reshard()  # type: ignore[operator]  # no backward pass has let the head go
-        if self.trainer.sanity_checking:
-            return
+        trainer: Any = self.trainer
         sums = self.trainer.strategy.reduce(self._sums, reduce_op="sum").cpu()
         sets = {"val": (*sums.sum(0).tolist(), sum(self.valid_bytes.values()))}
         if len(self.valid_bytes) > 1:
             sources = zip(self.valid_bytes.items(), sums.tolist(), strict=True)
             sets |= {f"val/{name}": (nats, targets, size) for (name, size), (nats, targets) in sources if targets}
         # Bytes are known for whole sources only, so `limit_val_batches` leaves bits per byte out.
-        whole = self.trainer.num_val_batches[0] == len(self.trainer.val_dataloaders)  # type: ignore[arg-type]
+        batches = trainer.num_sanity_val_batches if trainer.sanity_checking else trainer.num_val_batches
+        whole = batches[0] == len(trainer.val_dataloaders)
         self.validation_metrics = {}
         for name, (nats, targets, size) in sets.items():
             self.validation_metrics[f"{name}/loss"] = nats / targets
             if whole and all(self.valid_bytes.values()):
                 self.validation_metrics[f"{name}/bits_per_byte"] = nats / math.log(2) / size
+        if trainer.sanity_checking:
+            return
         for key, value in self.validation_metrics.items():  # the same on every rank
             self.log(key, torch.tensor(value, dtype=torch.float64), prog_bar=key == "val/loss", batch_size=1)
 

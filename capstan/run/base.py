@@ -1,4 +1,4 @@
-"""What a callback of this recipe builds on: four more hooks than Lightning's, and a check of its settings."""
+"""What a callback of this recipe builds on: five more hooks than Lightning's, and a check of its settings."""
 
 import functools
 import inspect
@@ -19,6 +19,9 @@ class RunCallback(Callback):
     """`trainer` is a `RunTrainer`. Plain Lightning callbacks work beside it."""
 
     job: SideJob  # of a class marked `@side_job`
+
+    def on_before_row(self, trainer: Any) -> None:
+        """On every rank, after a step and any validation, while `trainer.collect` still adds to that step's row."""
 
     def on_step_end(self, trainer: Any) -> None:
         """On every rank, after an optimizer step and any validation that follows it."""

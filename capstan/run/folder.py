@@ -21,6 +21,7 @@ from capstan.run.logs import Row, to_json
 from capstan.run.ranks import require_agreement
 from capstan.text import escape, flatten, text_override
 from data.batches import split_step
+from model.flops import count_parameters, sequence_flops
 
 _FILES = ("config.yaml", "tokenizer.json", "summary.json", "metrics.jsonl", "samples.jsonl", "loss.png")
 
@@ -139,7 +140,7 @@ class RunFolder:
         compiled = "compiled" if module.decoder.config.compile else "not compiled"
         lines = {
             "run": str(self.path),
-            "parameters": f"{_count_parameters(trainer):,}",
+            "parameters": "{:,} ({:,} without lookup tables)".format(*count_parameters(module.decoder)),
             **data.describe(steps),
             "steps": f"{steps:,} of {sequences} x {length} tokens, {steps * sequences * length:,} in all",
             "devices": f"{trainer.world_size} x {device}, {micro_batches} micro-batch(es) a step, {dtype}, {compiled}",
@@ -171,7 +172,9 @@ class RunFolder:
             "step": trainer.global_step,
             "steps": trainer.max_steps,
             "status": status,
-            "parameters": _count_parameters(trainer),
+            **costs(trainer, trainer.global_step),
+            "vocab_size": trainer.module.decoder.config.vocab_size,
+            "devices": trainer.world_size,
             "valid_data": trainer.datamodule.valid_identity(),
             "paths": trainer.module.paths,
             "code": self.code,
@@ -188,5 +191,10 @@ class RunFolder:
         return f"To resume from step {self.saved_step}:\n  {shlex.join([*kept, *where])}"
 
 
-def _count_parameters(trainer: Any) -> int:
-    return sum(p.numel() for p in trainer.module.decoder.parameters())
+def costs(trainer: Any, step: int) -> dict[str, float]:
+    """The model's size, and the FLOPs of training it up to `step`."""
+    module, data = trainer.module, trainer.datamodule
+    everything, without_tables = count_parameters(module.decoder)
+    each = sequence_flops(module.decoder.config, data.seq_len, getattr(module.loss, "sampled_softmax", None))
+    flops = each * data.global_batch_size * step
+    return {"parameters": everything, "parameters_without_tables": without_tables, "flops": flops}

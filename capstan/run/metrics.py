@@ -1,5 +1,6 @@
 """Carry a step's figures from the device to the host without making the device wait."""
 
+import math
 from collections import deque
 from collections.abc import Iterator, Mapping
 from typing import Any
@@ -9,6 +10,20 @@ from lightning.pytorch.loggers import Logger
 from torch import Tensor
 
 from capstan.run.logs import Row as Row
+
+
+class Smoothed:
+    """A running mean of a loss. It follows the first, falling values closely, and later spans about 20 of them."""
+
+    def __init__(self) -> None:
+        self.value, self._count = math.nan, 0
+
+    def add(self, loss: float) -> float:
+        if math.isfinite(loss):
+            self._count += 1
+            share = max(0.05, 4 / (self._count + 3))
+            self.value = loss if self._count == 1 else self.value + share * (loss - self.value)
+        return self.value
 
 
 class MetricQueue(Logger):

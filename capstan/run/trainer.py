@@ -94,6 +94,8 @@ class RunTrainer(StepTrainer):
 
     def end_step(self) -> None:
         step, module = self.global_step, self.module
+        for callback in self._hooks:
+            callback.on_before_row(self)
         if not self.is_global_zero:
             self.metrics.current.clear()
         elif self.metrics.current or self.at_last_step:
@@ -115,11 +117,12 @@ class RunTrainer(StepTrainer):
             for callback in self._hooks:
                 callback.complete_row(self, row)
             self.folder.latest |= row
-            self.progress_bar_metrics["train/loss"] = row["train/loss"]
+            self.progress_bar_metrics.update({"train/loss": row["train/loss"]} if row["step"] else {})
             for callback in self._hooks:
                 callback.on_row(self, row)
             self.send_to_loggers(row)
-            require_progress(row, self)
+            if row["step"]:
+                require_progress(row, self)
 
     def send_to_loggers(self, row: Row) -> None:
         values = {key: value for key, value in row.items() if key != "step" and key not in self.metrics.sent_to_all}
@@ -170,6 +173,8 @@ class RunTrainer(StepTrainer):
         elif exit_code == 0:
             keys = [key for key in ("train/loss", "val/loss", "val/bits_per_byte") if key in folder.latest]
             figures = ", ".join(f"{key} {folder.latest[key]:.4f}" for key in keys)
+            if "train/sampled_softmax" in folder.latest:
+                figures = figures.replace("train/loss", "sampled train/loss")
             say(f"Finished at step {step} with {figures}: {folder.path}", sys.stdout)
 
 
@@ -192,6 +197,9 @@ class _Setup(Callback):
         if not trainer.sanity_checking:
             trainer.validated = trainer.paused = True
             trainer.folder.latest |= pl_module.validation_metrics  # ModelCheckpoint saves before the row is closed
+        elif trainer.num_sanity_val_steps == math.inf and trainer.is_global_zero and not trainer.global_step:
+            trainer.metrics.close_row(0, pl_module.validation_metrics, pl_module.device)  # trainer.validate_at_start
+            trainer.deliver_rows(wait=True)
 
     def on_fit_end(self, trainer: Any, pl_module: LightningModule) -> None:
         if late := trainer.metrics.current:  # logged with `on_epoch=True`, or after the last row

@@ -18,6 +18,13 @@ local_metrics:
 progress:
   _target_: callbacks.progress.ProgressBar
 
+benchmarks:
+  _target_: callbacks.benchmarks.Benchmarks
+  tasks: [] # of lm-evaluation-harness, as for `capstan eval`: [hellaswag, my_task.yaml]
+  every_n_steps: 2000 # and at the last step; null: only there
+  num_fewshot: null # null: each task's own
+  limit: null # questions of each task; null: all
+
 checkpoints:
   _target_: callbacks.checkpoints.Checkpoints
   every_n_steps: 1000

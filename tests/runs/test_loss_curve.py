@@ -25,7 +25,9 @@ SETTINGS = (
 @pytest.mark.parametrize("backend", ["flex", "triton"])
 def test_small_follows_its_committed_loss_curve(backend, tmp_path):
     torch.compiler.reset()
-    train(compose([*SETTINGS, f"model.attention.backend={backend}", f"run_dir={tmp_path}/run", f"cache_dir={tmp_path}"]))
+    train(
+        compose([*SETTINGS, f"model.attention.backend={backend}", f"run_dir={tmp_path}/run", f"cache_dir={tmp_path}"])
+    )
     assert not any("left" in name for name in summary(tmp_path / "run")["paths"].values())
     expected = json.loads(Path(__file__).with_name("loss_curve.json").read_text())
     distance = np.abs(np.subtract(column(tmp_path / "run", "train/loss"), expected))

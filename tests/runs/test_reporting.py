@@ -60,6 +60,9 @@ def test_wandb_gets_one_run_with_every_row_and_the_exit_code_of_each_process(run
     sent = [{key: value for key, value in row.items() if not key.startswith("_")} for row in resumed.history]
     assert sent == rows(run)[10:]  # steps 11 to 13 are repeated, and not dropped
     assert column(run, "step") == list(range(1, 25))
+    panels = sent[-1].keys() - resumed.hidden
+    assert {"train/loss", "val/loss", "lr", "health/max_score"} <= panels and len(panels) < 14
+    assert {"health/max_score/layer_1", "parameters", "flops"} <= resumed.hidden
 
     longer = "logger=wandb", f"resume={run}", "trainer.max_steps=25"
     assert wandb_sessions(runner.train("moved", *longer))[0].id == resumed.id

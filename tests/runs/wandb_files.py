@@ -43,6 +43,7 @@ def wandb_sessions(run):
                 config=_values(header.config.update),
                 history=[row for row in history if "train/loss" in row],  # without the tables of samples
                 axes={r.metric.glob_name: r.metric.step_metric for r in found if r.HasField("metric")},
+                hidden={r.metric.name for r in found if r.HasField("metric") and r.metric.options.hidden},
                 exit_codes=[record.exit.exit_code for record in found if record.HasField("exit")],
             )
         )
