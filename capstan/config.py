@@ -12,6 +12,7 @@ from capstan.recipe import RECIPE as RECIPE
 from capstan.recipe import use_recipe as use_recipe
 from capstan.refusal import Refusal, require_integer
 from capstan.resume import with_saved_settings
+from capstan.scaled import interpolate
 from capstan.text import escape as escape
 from capstan.text import flatten as flatten
 from capstan.text import quote_if_needed
@@ -25,6 +26,7 @@ def _first_set(*values: Any) -> Any:
 
 
 OmegaConf.register_new_resolver("first_set", _first_set, replace=True)
+OmegaConf.register_new_resolver("scaled", interpolate, replace=True)
 OmegaConf.register_new_resolver("unless_set", lambda other, value: value if other is None else None, replace=True)
 
 

@@ -21,6 +21,7 @@ from capstan.run.folder import RunFolder
 from capstan.run.sharded import ShardedStrategy, check_shardable
 from capstan.run.strategy import Hardware, choose_hardware, choose_strategy
 from capstan.run.trainer import RunTrainer
+from capstan.scaled import describe_derived
 from data import TextDataModule, Tokenizer
 from losses import LinearCrossEntropy
 from model.optim import OptimConfig
@@ -89,8 +90,12 @@ def build_trainer(
 ) -> RunTrainer:
     for key in config["trainer"].keys() & _NOT_FOR_TRAINER.keys():
         raise Refusal(f"trainer.{key} does not apply here. {_NOT_FOR_TRAINER[key]}")
-    _check_keys("trainer", config["trainer"], Trainer)
-    arguments = _build_each("trainer", config["trainer"])
+    settings = dict(config["trainer"])
+    require("trainer.validate_at_start", at_start := settings.pop("validate_at_start", False), bool)
+    _check_keys("trainer", settings, Trainer)
+    arguments = _build_each("trainer", settings)
+    if at_start and not run.resumed:
+        arguments["num_sanity_val_steps"] = -1
     minutes = config.get("rank_timeout_minutes", 30)
     arguments["strategy"] = choose_strategy(arguments["strategy"], hardware.ranks, minutes)
     if config["model"]["cuda_graph"] is True and isinstance(arguments["strategy"], ParallelStrategy):
@@ -110,7 +115,7 @@ def build_trainer(
     loggers = [watcher for watcher in watchers if isinstance(watcher, Logger)]
     if isinstance(arguments["strategy"], ShardedStrategy):
         check_shardable(OptimConfig.from_dict(config["optim"]), callbacks)
-    run.command = list(command)
+    run.command, run.notes = list(command), [*describe_derived(config), *run.notes]
     try:
         return RunTrainer(run, callbacks, hardware.environment, loggers=loggers, **arguments)
     except (MisconfigurationException, RuntimeError) as error:

@@ -1,5 +1,7 @@
+import csv
 import json
 import re
+import shutil
 
 import pytest
 from omegaconf import OmegaConf
@@ -74,3 +76,42 @@ def test_settings_stay_text(add, capstan, tmp_path):
 def test_a_folder_without_runs_is_refused(refused, tmp_path):
     for folder in (tmp_path, tmp_path / "nowhere"):
         assert "no run" in refused("report", f"runs={folder}")
+
+
+def test_csv_and_json_hold_the_table_as_numbers(add, capstan, run, tmp_path):
+    add("a", {"data.path": "=1+1"}, val_loss=3.0)
+    add("b", {"data.path": "=1+1", "seed": 1}, val_loss=3.2)
+    add("c", {"data.path": 'x,"y"'}, val_loss=None)
+    both, diverged = json.loads(capstan("report", f"runs={tmp_path}", "format=json").out)
+    assert (both["val/loss"], both["val/loss_std"]) == pytest.approx((3.1, 0.02**0.5))
+    assert (both["parameters"], both["flops"]) == (run.summary["parameters"], run.summary["flops"])
+    assert (both["data.path"], both["seeds"], diverged["val/loss"]) == ("=1+1", [0, 1], None)
+    lines = list(csv.DictReader(capstan("report", f"runs={tmp_path}", "format=csv", "x=flops").out.splitlines()))
+    assert list(lines[0]) == list(both) and float(lines[0]["flops"]) == both["flops"]
+    assert [(line["data.path"], line["val/loss"]) for line in lines] == [("'=1+1", "3.1"), ('x,"y"', "")]
+
+
+def test_runs_of_other_code_are_not_seeds_of_one_model(add, capstan, run, tmp_path):
+    code = run.summary["code"]
+    add("a", val_loss=1.0)
+    add("b", {"seed": 1}, val_loss=1.0, code=code | {"commit": "f" * 40, "fingerprint": moved(code, 1e-6)})
+    add("c", {"seed": 2}, val_loss=2.0, code=code | {"fingerprint": moved(code, 0.01)})
+    add("d", {"seed": 3}, val_loss=3.0, code={})
+    out, err = capstan("report", f"runs={tmp_path}")
+    assert [row["seeds"] for row in table(out)] == ["0, 1", "2", "3"] and "not the same code" in err
+    assert len({row["code"] for row in table(out)}) == 3
+
+
+def moved(code, by):
+    return [number + by for number in code["fingerprint"]]
+
+
+def test_what_eval_finds_is_kept_and_shown(capstan, run, jsonl, tmp_path):
+    folder = shutil.copytree(run.path, tmp_path / "runs" / "a", ignore=shutil.ignore_patterns("evals.jsonl", "wandb"))
+    text = jsonl("poems.jsonl", [{"body": "Ship 1 sails"}])
+    result = json.loads(capstan("eval", f"checkpoint={folder}/checkpoints/last.ckpt", f"data.path={text}").out)
+    assert json.loads((folder / "evals.jsonl").read_text()).items() >= result.items()
+    (row,) = json.loads(capstan("report", f"runs={folder}", "format=json").out)
+    assert row["eval/poems/bits_per_byte"] == result["bits_per_byte"]
+    (folder / "summary.json").write_text(json.dumps(run.summary | {"val/loss": 1.0}))  # as after training it again
+    assert "eval/" not in capstan("report", f"runs={folder}").out
