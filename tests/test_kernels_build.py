@@ -19,3 +19,13 @@ def test_kernels_build(capability, shared_kib):
     assert not any(kernel["miscompiled"] for kernel in kernels)
     approximate = {"forward", "grad_q", "grad_kv"} | ({"activation", "gradient"} if capability == 90 else set())
     assert {kernel["name"].removesuffix("_kernel") for kernel in kernels if kernel["approx"]} == approximate
+
+
+@pytest.mark.slow
+@pytest.mark.kernel
+def test_flex_fits_a_consumer_card_without_spilling():
+    environment = {key: value for key, value in os.environ.items() if key != "TRITON_INTERPRET"}
+    command = [sys.executable, "-m", "tests.build_flex", "89"]
+    kernels = json.loads(subprocess.check_output(command, env=environment, cwd=Path(__file__).parents[1]))
+    assert kernels.keys() == {"flex_attention", "flex_attention_backward"}
+    assert all(kernel["shared"] <= 99 * 1024 and not kernel["stack"] for kernel in kernels.values())

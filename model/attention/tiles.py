@@ -55,5 +55,9 @@ def flex_tiles(device: torch.device, dtype: torch.dtype, head_dim: int) -> dict[
     if is_hopper(device) and dtype != torch.float32 and head_dim <= 128:
         return flex_options(64, Tile(64, 64, 4, 3), Tile(64 if head_dim <= 64 else 32, 64, 4, 3))
     if shared_memory_kib(device) < 160 and head_dim > 64:
+        if shared_memory_kib(device) >= 96 and dtype != torch.float32 and head_dim <= 128:
+            # PyTorch's sizes, in two stages. Built for sm_89 by tests/build_flex.py, they take 64 and 69 KiB, and the
+            # backward kernel needs 8 warps not to spill. They have not been timed on such a card.
+            return flex_options(128, Tile(128, 64, 8, 2), Tile(64, 64, 8, 2))
         return flex_options(128, Tile(32, 32, 4, 1), Tile(16, 32, 4, 1))
     return {}

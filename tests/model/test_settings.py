@@ -123,7 +123,8 @@ def test_a_card_without_bf16_is_told_what_works_there(card):
 def test_a_card_with_little_shared_memory_gets_small_tiles(card):
     card(8, 6)
     assert triton_tiles(CUDA, torch.bfloat16, 128) == SAFE
-    assert flex_tiles(CUDA, torch.bfloat16, 128)["fwd_BLOCK_M"] == 32
+    assert flex_tiles(CUDA, torch.bfloat16, 128)["fwd_BLOCK_M"] == 128
+    assert {flex_tiles(CUDA, *kind)["fwd_BLOCK_M"] for kind in ((torch.float32, 128), (torch.bfloat16, 256))} == {32}
     with pytest.raises(SettingError, match=r"8\.9"):
         choose_paths(model_of("experiment=small", "model.compile=false", "model.fp8=true"), CUDA, torch.bfloat16)
 
