@@ -167,7 +167,7 @@ def quotes_are_text(file: TextFile, settings: ReadSettings) -> bool:
     """Whether a TSV was written without quoting, so that a quote which starts a cell is part of the text.
 
     For that speak broken quoting, and a quoted cell that swallows lines which are whole rows. Against it speak lines
-    that are no whole row, and quotes that are properly doubled.
+    that are no whole row, quotes that are properly doubled, and quoted cells side by side.
     """
     names, delimiter, lines = _read_header(file, settings, "\t") or ([], "", iter(()))
     if delimiter != "\t":
@@ -188,7 +188,7 @@ def quotes_are_text(file: TextFile, settings: ReadSettings) -> bool:
             whole = [line.count("\t") == len(names) - 1 for line in taken if line.strip()]
             swallows = len(whole) > 1 and len(names) > 1
             doubled = bool(row) and '\t"' in "\t" + taken[0] and '""' in taken[0].replace('\t""\t', "")
-            votes += swallows * sum(whole[1:]) - 2 * whole.count(False) - doubled
+            votes += swallows * sum(whole[1:]) - 2 * whole.count(False) - doubled - ('"\t"' in taken[0])
 
 
 def read_table(file: TextFile, settings: ReadSettings, usual_delimiter: str, quoted: bool = True) -> Iterator[Record]:

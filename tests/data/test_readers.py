@@ -242,6 +242,7 @@ def test_in_a_tsv_without_quoting_quotes_are_text(read, texts, layout):
 )
 def test_a_properly_quoted_tsv_stays_quoted(read, texts):
     assert read("a.tsv", table(texts, "\t")) == texts
+    assert read("all.tsv", '"id"\t"text"\n"1"\t"x\ny\tz"\n"2"\t"b"\n') == ["x\ny\tz", "b"]
 
 
 def test_dots_lead_into_nested_fields(read):
