@@ -3,7 +3,7 @@ BIN := .venv/bin
 READY := .venv/.ready
 unexport PYTHONDONTWRITEBYTECODE
 
-.PHONY: help setup train test test-kills test-slow test-gpu bench lint
+.PHONY: help setup train test test-kills test-slow test-slurm test-gpu bench lint
 .DEFAULT_GOAL := help
 
 help: ## List the targets
@@ -29,6 +29,11 @@ test-kills: setup ## Kill a run 20 times, and check that it ends bit-identical
 
 test-slow: setup ## Run those kills and the other tests that `make test` has no time for
 	$(BIN)/python -m pytest -n 2 -m slow $(ARGS)
+
+# In namespaces of its own, the cluster has only loopback and leaves no process. glibc wants a second address there.
+test-slurm: setup ## Run jobs on a private Slurm cluster; needs root, slurm-wlm and munge
+	unshare --net --pid --fork --kill-child --mount-proc sh -c 'ip link set lo up && ip address add 127.0.0.2/8 dev lo && \
+		CAPSTAN_TEST_SLURM=1 $(BIN)/python -m pytest tests/runs/test_slurm.py $(ARGS)'
 
 test-gpu: setup ## Run the kernel and GPU tests on a CUDA GPU
 	$(BIN)/python -c 'import sys, torch; torch.cuda.is_available() or sys.exit("make test-gpu needs a CUDA GPU")'

@@ -24,7 +24,7 @@ from omegaconf import DictConfig, OmegaConf
 from capstan.recipe import use_recipe
 from capstan.refusal import refusals, say
 from capstan.resume import with_saved_settings
-from capstan.run import STOP_SIGNALS
+from capstan.run import STOP_SIGNALS, exits_after_the_run
 from capstan.text import quote_if_needed, text_override
 
 _PARENT = "CAPSTAN_PARENT_PID"
@@ -57,6 +57,7 @@ def run_job(train: Callable[[DictConfig, Sequence[str]], float], cfg: DictConfig
     """Train one config and return its validation loss."""
     if HydraConfig.get().mode == RunMode.MULTIRUN:
         return _run_child(script, _unnamed(cfg))
+    exits_after_the_run.set()
     with refusals():
         cfg = with_saved_settings(cfg, str(HydraConfig.get().job.config_name), list(HydraConfig.get().overrides.task))
         return train(cfg, [sys.executable, *sys.argv])
@@ -86,6 +87,8 @@ def _run_child(script: str, unnamed: Sequence[str]) -> float:
 
     environment = {key: value for key, value in os.environ.items() if key != "WANDB_RUN_ID"}  # one W&B run a job
     code, stop = _wait_and_forward_signals(command, environment | {_PARENT: str(os.getpid())})
+    if stop == signal.SIGUSR2 and callable(requeue := signal.getsignal(stop)):
+        requeue(stop, None)  # submitit's handler, which had to wait until the job had saved
     if stop:
         again = [argument for argument in sys.argv if not argument.startswith(("run_dir=", "resume="))]
         again = [sys.executable, *again, text_override("run_dir", folder.parent), "resume=auto"]
@@ -114,7 +117,7 @@ def _wait_and_forward_signals(command: list[str], environment: dict[str, str]) -
 
     def forward(number: int, _frame: object) -> None:
         nonlocal stop
-        stop = number
+        stop = stop or number
         child.send_signal(number)
 
     previous = {number: signal.signal(number, forward) for number in STOP_SIGNALS}

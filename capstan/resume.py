@@ -4,6 +4,7 @@ resume=RUN                        the run's own config, with the command's overr
 experiment=NAME ... resume=RUN    the command is the whole config...
 experiment=speedrun ...           ...but what a retuned experiment sets stays as it was when the run began
 init_from=LLAMA                   the architecture and the tokenizer are those of that published model
+resume=auto ... resume=RUN        from RUN, until run_dir has a checkpoint of its own
 """
 
 import re
@@ -36,6 +37,8 @@ Files = list[tuple[str, dict[str, Any]]]  # each config file's name and values, 
 def with_saved_settings(cfg: DictConfig, config_name: str, overrides: Sequence[str]) -> DictConfig:
     """`cfg`, which the current Hydra has composed from these overrides, completed from the checkpoint that it names."""
     resume, folder = cfg.get("resume"), cfg.get("run_dir")
+    if resume and "resume=auto" in overrides and _saved_config(folder):  # a batch script's, and then its user's
+        cfg.resume = resume = "auto"
     saved = _saved_config(folder if resume == "auto" else resume)
     published = _published_config(cfg.get("init_from"))
     earlier = saved or published or _saved_config(cfg.get("init_from"))

@@ -6,6 +6,8 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
+from omegaconf import OmegaConf
+
 from capstan.published import is_published, read_weights
 from capstan.refusal import Refusal, require_integer, say
 from capstan.resume import TOKENIZER
@@ -46,7 +48,7 @@ class Start:
         """Hold the folder. Another process may have trained there since `find_start` looked."""
         with self.run.claimed(owner):
             if owner and not self.run.in_place:
-                _require_no_run(self.run.path, logs_count=self.run.config["resume"] != "auto")
+                _require_no_run(self.run.path, logs_count=not _starts_again(self.run.path, self.run.config))
             elif owner and self.run.resumed and goes_on_after(self.run.path, self.run.resumed["global_step"]):
                 raise Refusal(f"Another process has just trained in {self.run.path}. Run this command again.")
             yield
@@ -162,7 +164,7 @@ def _resume(source: Path, folder: Path | None, config: dict[str, Any], timestamp
             "Give another run_dir, or none."
         )
     if folder is not None and not in_place and not timestamped:
-        _require_no_run(folder)
+        _require_no_run(folder, logs_count=not _starts_again(folder, config))
 
     run = RunFolder(folder, config, unique=timestamped and not in_place)
     run.resumed, run.resumed_from, run.earlier_folder, run.branch = checkpoint, path, home, branch
@@ -192,6 +194,13 @@ def _check_length(run: RunFolder, checkpoint: Mapping[str, Any], steps: int) -> 
         )
     for group in ("optim", "loss"):
         run.notes += [f"Changed: {change}" for change in _differences(record["config"][group], config[group], group)]
+
+
+def _starts_again(folder: Path, config: Mapping[str, Any]) -> bool:
+    """Whether logs in `folder` would be from this very start, cut short before its first checkpoint."""
+    resume, written = config["resume"], folder / "config.yaml"
+    earlier = OmegaConf.select(OmegaConf.load(written), "resume") if resume and written.is_file() else None
+    return resume is not None and resume in ("auto", earlier)
 
 
 def _require_no_run(folder: Path, logs_count: bool = True) -> None:

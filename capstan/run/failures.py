@@ -8,6 +8,7 @@ from lightning.pytorch.utilities.exceptions import MisconfigurationException
 
 from capstan.refusal import Refusal
 from capstan.run.metrics import Row
+from capstan.run.ranks import explain_network
 from data.batches import split_step
 
 _DISK_ERRORS = (errno.ENOSPC, errno.EDQUOT, errno.EFBIG, errno.EROFS, errno.EACCES)
@@ -29,15 +30,15 @@ def require_progress(row: Row, trainer: Any) -> None:
 
 
 def explain(error: Exception, trainer: Any) -> str | None:
-    """The message for a full disk, full memory, a dead rank or a wrong stock callback, or None for any other error."""
+    """The message for a full disk, full memory, a lost rank or a wrong stock callback, or None for any other error."""
     if isinstance(error, OSError) and error.errno in _DISK_ERRORS:
         where = error.filename or trainer.folder.path
         advice = f"\nEarlier checkpoints are whole. {trainer.folder.how_to_resume()}" if trainer.folder.is_open else ""
         return f"Could not write to {where} at step {trainer.global_step}: {error.strerror}.{advice}"
     if isinstance(error, RuntimeError) and any(text in str(error) for text in ("out of memory", "allocate memory")):
         return _out_of_memory(trainer)
-    if trainer.world_size > 1 and (death := trainer.children.explain(error)):
-        return f"{death}\n{trainer.folder.how_to_resume()}"
+    if trainer.world_size > 1 and (cause := explain_network(error) or trainer.children.explain(error)):
+        return f"{cause}\n{trainer.folder.how_to_resume()}"
     if isinstance(error, MisconfigurationException) or str(error).startswith("Early stopping conditioned on"):
         return f"A callback or a logger is set up wrongly: {error}"
     return None

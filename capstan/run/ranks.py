@@ -9,8 +9,11 @@ from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
 from capstan.refusal import Refusal
+from data.errors import first_line
 
 _LOST_PEER = ("Connection closed by peer", "Connection reset by peer", "Broken pipe", "remote process exited")
+_NO_MESH = ("connectFullMesh", "Unable to find address for")
+_TIMED_OUT = ("Timed out waiting", "Timed out after", "timed out after", "wait timeout after")
 _SECONDS_TO_NOTICE = 10
 
 
@@ -27,6 +30,23 @@ def require_agreement(views: Sequence[Mapping[str, Any]]) -> None:
                 f"Rank {rank} has other data or settings than rank 0: {', '.join(keys)}.\n"
                 "Give every node the same command, and the same files under data.path and data.valid_path."
             )
+
+
+def explain_network(error: Exception) -> str | None:
+    """The message for ranks that cannot reach each other, or that have waited too long."""
+    text = str(error) if isinstance(error, RuntimeError) else ""
+    if any(part in text for part in _NO_MESH):
+        return (
+            f"The ranks cannot connect over gloo, which they need beside NCCL: {first_line(error)}\n"
+            "Gloo listens where the host's name resolves to, which may be loopback. Set GLOO_SOCKET_IFNAME to the "
+            "interface that joins the nodes, such as eth0."
+        )
+    if any(part in text for part in _TIMED_OUT):
+        return (
+            f"This rank has waited too long for another: {first_line(error)}\n"
+            "If that one was still preparing its data or saving, raise rank_timeout_minutes."
+        )
+    return None
 
 
 class Children:

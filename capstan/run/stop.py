@@ -11,7 +11,7 @@ from typing import Any
 import torch
 import torch.distributed as dist
 
-from capstan.run import STOP_SIGNALS
+from capstan.run import STOP_SIGNALS, exits_after_the_run
 
 
 class Stopped(BaseException):
@@ -58,8 +58,10 @@ class StepRequests:
             dist.barrier(self._group)
 
     def close(self) -> None:
+        """Once one rank has exited, srun sends the others SIGTERM. That must not replace a stopped run's exit code."""
+        leaving = self.signal and exits_after_the_run.is_set()
         for number, handler in self._previous.items():
-            signal.signal(number, handler)
+            signal.signal(number, signal.SIG_IGN if leaving and number != signal.SIGINT else handler)
         self._previous, self._group = {}, None
 
     def _on_signal(self, number: int, _frame: object) -> None:

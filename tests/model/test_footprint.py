@@ -3,9 +3,9 @@
 import pytest
 import torch
 
-from capstan.config import compose, resolve
+from capstan.config import RECIPE, compose, resolve
 from model import Decoder, DecoderConfig
-from model.footprint import gpu_memory
+from model.footprint import bytes_sent, gpu_memory, state_memory
 
 # `perf/peak_memory_mib` on an H200, in GiB: overrides, sequences of 2,048, further arguments.
 MEASURED = [
@@ -28,3 +28,17 @@ def decoder_of(overrides):
 @pytest.mark.parametrize("overrides, sequences, arguments, gib", MEASURED)
 def test_the_formula_gives_the_measured_memory(overrides, sequences, arguments, gib):
     assert gpu_memory(decoder_of(overrides), sequences * 2048, **arguments) / 2**30 == pytest.approx(gib, rel=0.05)
+
+
+def test_the_table_in_the_manual_is_the_formula():
+    decoder, data, lines = decoder_of("experiment=xl"), compose(["experiment=xl"]).data, []
+    for strategy, sharded in (("fsdp2", True), ("ddp", False)):
+        for ranks in (1, 8, 64):
+            micro_batches = data.global_batch_size // data.batch_size // ranks
+            split = {"micro_batches": micro_batches, "ranks": ranks, "sharded": sharded}
+            state = state_memory(decoder, ranks=ranks, sharded=sharded) / 2**30
+            peak = gpu_memory(decoder, data.batch_size * data.seq_len, **split) / 2**30
+            sent = bytes_sent(decoder, **split) / 2**30
+            lines.append(f"| `{strategy}` | {ranks} | {micro_batches} | {state:.1f} | {peak:.1f} | {sent:.0f} |")
+    table = "\n".join(lines)
+    assert table in (RECIPE / "docs/scaling.md").read_text(), table

@@ -1,6 +1,8 @@
 """Callbacks that measure what a rank holds and sends. Each writes `NAME-RANK.pt` into the run's folder."""
 
+import atexit
 import math
+import time
 from collections import Counter
 
 import torch
@@ -83,6 +85,14 @@ class SpoilOneShard(Gauge):
     def on_after_backward(self, trainer, module):
         if trainer.global_step + 1 == self.step and trainer.global_rank == trainer.world_size - 1:
             local(module.decoder.embedding.weight.grad)[-1].fill_(math.nan)
+
+
+class Linger(Callback):
+    """Draws out the process's exit, which takes seconds with a GPU."""
+
+    def on_train_start(self, trainer, module):
+        atexit.register(time.sleep, 1)
+        atexit.register((trainer.folder.path / "exiting").touch)
 
 
 def gauge(name, **arguments):

@@ -23,9 +23,12 @@ def kill_during_a_save(process, partial):
 
 
 @pytest.mark.timeout(1800)
-@pytest.mark.parametrize("kills", [3, pytest.param(20, marks=pytest.mark.slow)])
-def test_a_run_killed_again_and_again_ends_identical(runner, kills):
+@pytest.mark.parametrize(
+    "kills, ranks", [(3, 1), pytest.param(20, 1, marks=pytest.mark.slow), pytest.param(20, 2, marks=pytest.mark.slow)]
+)
+def test_a_run_killed_again_and_again_ends_identical(runner, kills, ranks):
     settings = (
+        *(f"trainer.devices={ranks}", f"trainer.strategy={'fsdp2' if ranks > 1 else 'auto'}"),
         f"trainer.max_steps={kills * STEPS_PER_KILL + 40}",
         *("model.attention.dropout=0.1", "data.batch_size=3", "data.num_workers=1", "optim.name=muon"),
         *("callbacks.checkpoints.every_n_steps=2", "resume=auto"),
@@ -47,5 +50,7 @@ def test_a_run_killed_again_and_again_ends_identical(runner, kills):
         output = process.finish(-signal.SIGKILL)
         assert ("Resuming at step" in output) == (kill > 0) and "Warning" not in output
         print(f"kill {kill + 1} after step {logged_steps(run)}{', during a save' * partial.exists()}")
-    assert_identical(runner.train("killed", *settings), runner.train("unbroken", *settings))
+    for name in ("killed", "unbroken"):
+        runner.start(name, *settings).finish() if ranks > 1 else runner.train(name, *settings)
+    assert_identical(run, runner.folder / "unbroken")
     assert not list(run.rglob("*.partial"))

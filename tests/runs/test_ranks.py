@@ -6,9 +6,12 @@ import signal
 import sys
 
 import pytest
+from lightning.pytorch.plugins.environments import LightningEnvironment, SLURMEnvironment
 
 from capstan.refusal import Refusal
 from capstan.run.checkpoint_io import read_checkpoint
+from capstan.run.strategy import choose_hardware
+from tests.runs.gauges import gauge
 from tests.runs.harness import (
     TRAIN,
     assert_identical,
@@ -51,6 +54,49 @@ def test_two_torchrun_nodes_share_one_new_folder_and_match_one_rank(runner):
     print(f"two ranks differ from one by {assert_same_losses(run, runner.train('alone', 'optim.name=muon')):.1e}")
 
 
+def test_a_sigterm_while_a_stopped_run_exits_leaves_its_exit_code(runner):
+    """The batch script requeues at 138, and srun sends SIGTERM as soon as one rank is out."""
+    process = runner.start("run", meddle("SendSignal", step=3, number=int(signal.SIGUSR1)), gauge("Linger"))
+    process.wait_until((runner.folder / "run/exiting").exists)
+    process.send_signal(signal.SIGTERM)
+    process.finish(128 + signal.SIGUSR1)
+
+
+def test_a_requeued_job_that_began_from_another_run_goes_on_in_its_own_folder(runner):
+    """The batch script gives resume=auto, and its user resume=OLD. The first attempt ends before any checkpoint."""
+    script = "resume=auto", f"resume={runner.train_until(3, 'old')}"
+    with pytest.raises(RuntimeError, match="a planted bug"):
+        runner.train("new", *script, meddle("Crash", step=6))
+    for step in (7, 14):
+        runner.train_until(step, "new", *script)
+    assert_identical(runner.train("new", *script), runner.train("unbroken"))
+    assert read_checkpoint(runner.folder / "old")["global_step"] == 3
+
+
+@pytest.mark.parametrize(
+    "step, started_by", [(None, LightningEnvironment), ("4294967290", LightningEnvironment), ("0", SLURMEnvironment)]
+)
+def test_only_srun_counts_as_having_started_the_ranks(monkeypatch, step, started_by):
+    job = {"NTASKS": "2", "NTASKS_PER_NODE": "2", "NNODES": "1", "PROCID": "0", "LOCALID": "0", "STEP_ID": step}
+    for key, value in job.items():
+        monkeypatch.setenv(f"SLURM_{key}", value) if value else monkeypatch.delenv(f"SLURM_{key}", raising=False)
+    trainer = {"precision": 32, "accelerator": "cpu", "devices": 2, "num_nodes": 1}
+    assert type(choose_hardware(trainer).environment) is started_by
+
+
+def test_ranks_that_gloo_cannot_join_are_told_which_variable_to_set(runner):
+    output = runner.start("run", "trainer.devices=2", env={"GLOO_SOCKET_IFNAME": "missing0"}).finish(1)
+    assert "Set GLOO_SOCKET_IFNAME" in output and "Traceback" not in output
+
+
+@pytest.mark.parametrize("strategy", ["ddp", "fsdp2"])
+def test_a_rank_waits_for_a_late_node_as_long_as_the_setting_says(runner, strategy):
+    env = {"MASTER_ADDR": "127.0.0.1", "MASTER_PORT": str(free_port()), "NODE_RANK": "0"}
+    settings = "trainer.num_nodes=2", f"trainer.strategy={strategy}", "rank_timeout_minutes=0.01"
+    output = runner.start("run", *settings, env=env).finish(1)
+    assert "raise rank_timeout_minutes" in output and "Traceback" not in output
+
+
 def test_a_failed_rank_ends_the_run_and_leaves_no_process(runner):
     process = runner.start("run", "trainer.devices=2", "data.num_workers=1", meddle("Crash", step=12, rank=1))
     assert process.wait(200) != 0
@@ -62,9 +108,10 @@ def test_a_failed_rank_ends_the_run_and_leaves_no_process(runner):
     "env",
     [
         {"TORCHELASTIC_RUN_ID": "x", "WORLD_SIZE": "4", "GROUP_WORLD_SIZE": "2"},
+        {"SLURM_NTASKS": "4", "SLURM_NTASKS_PER_NODE": "2", "SLURM_NNODES": "2", "SLURM_STEP_ID": "0"},
         {"SLURM_NTASKS": "4", "SLURM_NTASKS_PER_NODE": "2", "SLURM_NNODES": "2"},
     ],
-    ids=["torchrun", "slurm"],
+    ids=["torchrun", "srun", "batch shell"],
 )
 def test_a_launcher_that_started_other_ranks_than_the_config_names_is_refused(runner, monkeypatch, env):
     for key, value in env.items():
