@@ -15,7 +15,8 @@ COMMANDS = {
     "prepare": "tokenize a run's data ahead of time",
     "eval": "score a checkpoint on text or on benchmarks",
     "generate": "continue prompts",
-    "export": "write a Hugging Face model folder",
+    "chat": "talk to a model",
+    "export": "write a Hugging Face model folder or a GGUF file",
     "report": "compare runs in a table and a plot",
 }
 USAGE = "\n".join(

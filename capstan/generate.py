@@ -12,10 +12,12 @@ from collections.abc import Iterable
 from typing import TYPE_CHECKING, Any
 
 from capstan.keys import CHECKPOINT, CODE, DEVICE, PRECISION, SCORE_MOD, Key, parse, say
+from capstan.keys import write as _write
 from capstan.refusal import Refusal, require_integer
 
 if TYPE_CHECKING:
     from capstan.trained import Trained
+    from model.generation import Generator, Sampling
 
 KEYS = {
     "checkpoint": CHECKPOINT,
@@ -35,7 +37,6 @@ KEYS = {
 }
 MAX_PROMPT_CHARACTERS = 1 << 20
 SEPARATOR = "\n---\n"
-_CONTROL = re.compile(r"[\x00-\x08\x0b-\x1f\x7f-\x9f]")
 
 
 def main(arguments: list[str]) -> None:
@@ -44,18 +45,9 @@ def main(arguments: list[str]) -> None:
         raise Refusal(f"format={options['format']} is not known. Choose text or jsonl.")
     require_integer("batch_size", options["batch_size"])
 
-    from capstan.trained import load  # imports torch, which --help has no use for
-    from model.generation import Generator, Sampling
-    from model.hardware import DTYPES
-
-    sampling = Sampling(*(options[key] for key in ("max_new_tokens", "temperature", "top_k", "top_p", "seed")))
-    trained = load(
-        options["checkpoint"], options["device"], options["score_mod"], **{key: options[key] for key in CODE}
-    )
-    texts = _prompts(options)
+    trained, generator, sampling = set_up(options)
+    texts, paths = _prompts(options), generator.describe()
     prompts = [trained.begin(text) for text in texts]
-    generator = Generator(trained.decoder, DTYPES[trained.precision(options["precision"])])
-    say(f"Step {trained.step:,}: {(paths := generator.describe())}")
 
     began = time.perf_counter()
     tokens = generator.stream(prompts, {trained.tokenizer.end_of_text}, sampling, options["batch_size"])
@@ -66,6 +58,20 @@ def main(arguments: list[str]) -> None:
     say(f"{count:,} new tokens, {count / (time.perf_counter() - began):,.0f} a second")
     if generator.describe() != paths:
         say(f"The step was {generator.paths['step']}.")
+
+
+def set_up(options: dict[str, Any]) -> tuple["Trained", "Generator", "Sampling"]:
+    """Open the model, and say what decodes it."""
+    from capstan.trained import load  # imports torch, which --help has no use for
+    from model.generation import Generator, Sampling
+    from model.hardware import DTYPES
+
+    sampling = Sampling(*(options[key] for key in ("max_new_tokens", "temperature", "top_k", "top_p", "seed")))
+    code = {key: options[key] for key in CODE}
+    trained = load(options["checkpoint"], options["device"], options["score_mod"], **code)
+    generator = Generator(trained.decoder, DTYPES[trained.precision(options["precision"])])
+    say(f"Step {trained.step:,}: {generator.describe()}")
+    return trained, generator, sampling
 
 
 def _print_as_it_comes(trained: "Trained", text: str, prompt: list[int], tokens: Iterable[int]) -> int:
@@ -94,12 +100,6 @@ def _print_all(
     return sum(map(len, new))
 
 
-def _write(text: str) -> None:
-    if sys.stdout.isatty():  # a model can emit escape sequences
-        text = _CONTROL.sub("\ufffd", text)
-    print(text, end="", flush=True)
-
-
 def _prompts(options: dict[str, Any]) -> list[str]:
     typed = options["prompt"]
     if not typed and options["prompts"] is None:
@@ -118,7 +118,7 @@ def _prompts(options: dict[str, Any]) -> list[str]:
 
 def _read_standard_input() -> str:
     """Decoded as a training file is, without the line end that `echo` and editors add."""
-    from data.files import decoded
+    from data.streams import decoded
 
     say("Reading the prompt from standard input")
     content = sys.stdin.buffer.read(4 * MAX_PROMPT_CHARACTERS + 16)

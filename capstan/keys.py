@@ -1,6 +1,8 @@
 """The `key=value` arguments of the commands that work on a finished run, and their `--help`."""
 
 import difflib
+import re
+import sys
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any, Literal
@@ -36,6 +38,13 @@ CODE = {  # `capstan.trained.load` takes these under the same names
     "activation": Key("the class or function of the run's own activation, which allows importing it", kind="name"),
     "allow_code_change": Key("open a checkpoint although the model's code now computes something else", False),
 }
+
+
+def write(text: str) -> None:
+    """Print a model's text at once. A terminal gets none of the escape sequences that a model can emit."""
+    if sys.stdout.isatty():
+        text = re.sub(r"[\x00-\x08\x0b-\x1f\x7f-\x9f]", "\ufffd", text)
+    print(text, end="", flush=True)
 
 
 def parse(command: str, purpose: str | None, keys: Mapping[str, Key], arguments: Sequence[str]) -> dict[str, Any]:

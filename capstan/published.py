@@ -12,6 +12,7 @@ from pathlib import Path
 from typing import Any
 
 import tokenizers
+from huggingface_hub import hf_hub_download, try_to_load_from_cache
 from safetensors import SafetensorError
 from safetensors.torch import load_file
 from torch import Tensor
@@ -24,6 +25,7 @@ from model import SettingError
 from model.llama import code_is_llama, from_llama_config, from_llama_weights
 
 WEIGHTS, INDEX = "model.safetensors", "model.safetensors.index.json"
+TOKENIZER = ("chat_template.jinja", "tokenizer_config.json", "tokenizer.json")
 
 
 def is_published(source: object) -> bool:
@@ -62,9 +64,10 @@ class Published:
 
     def checkpoint(self, allow_code_change: bool) -> dict[str, Any]:
         with self._reading("tokenizer"):
+            if not all(map(self._cached, TOKENIZER[1:])):  # so that a model in the cache opens without the network
+                for name in TOKENIZER:
+                    self._file(name)
             file = self._required("tokenizer.json")
-            for optional in ("tokenizer_config.json", "chat_template.jinja"):
-                self._file(optional)
             tokenizer = load_tokenizer(str(file))
             if tokenizer.vocab_size > self.config.vocab_size:
                 raise SettingError(
@@ -88,7 +91,7 @@ class Published:
         return {"state_dict": {f"decoder.{n}": t for n, t in weights.items()}, "global_step": 0, "capstan": record}
 
     def _tensors(self) -> dict[str, Tensor]:
-        if whole := self._file(WEIGHTS):
+        if whole := self._cached(WEIGHTS) if self._cached(INDEX) else self._file(WEIGHTS):
             return load_file(whole)
         if not (index := self._file(INDEX)):
             raise SettingError(f"it has no {WEIGHTS}, and Capstan reads no other format, since those can run code")
@@ -102,24 +105,26 @@ class Published:
             return file
         raise SettingError(f"it has no {name}")
 
-    def _file(self, name: str) -> Path | None:
-        """A file of the Hub is fetched once. Later calls use the cached copy without asking the network."""
+    def _cached(self, name: str) -> Path | None:
         if self.folder:
             return self.folder / name if (self.folder / name).is_file() else None
-        from huggingface_hub import hf_hub_download, try_to_load_from_cache
-        from huggingface_hub.errors import RemoteEntryNotFoundError
+        found = try_to_load_from_cache(self.source, name, revision=self.commit)
+        return Path(found) if isinstance(found, str) else None
 
+    def _file(self, name: str) -> Path | None:
+        """None if the model has no such file. A file of the Hub is fetched once."""
+        if (cached := self._cached(name)) or self.folder:
+            return cached
         try:
-            found = try_to_load_from_cache(self.source, name, revision=self.commit)
-            found = found or hf_hub_download(self.source, name, revision=self.commit)
-        except RemoteEntryNotFoundError:
-            return None
+            return Path(hf_hub_download(self.source, name, revision=self.commit))
         except Exception as error:  # HTTP, validation and offline errors share no base class
+            responses = [getattr(each, "response", None) for each in (error, error.__cause__)]
+            if self.commit and 404 in [getattr(response, "status_code", None) for response in responses]:
+                return None
             raise Refusal(
                 f"{self.source} does not exist here, and the Hugging Face Hub did not give its {name}:\n"
                 f"{first_line(error)}\nCheck the name and the network. A gated model needs `hf auth login`."
             ) from error
-        return Path(found) if isinstance(found, str) else None  # else the cache knows that there is none
 
     @contextmanager
     def _reading(self, part: str) -> Iterator[None]:

@@ -19,6 +19,6 @@ cache_dir: null # token stores; null: the user's cache folder
 rank_timeout_minutes: 30 # how long a rank waits for the others, also while they prepare data or save
 
 resume: null # a run folder or a checkpoint; auto: continue run_dir if it has a checkpoint
-init_from: null # a run folder or a checkpoint whose weights begin a new run
+init_from: null # a run folder, a checkpoint, or a Llama's Hub name or folder, whose weights begin a new run
 init_optimizer: false # with init_from: take its optimizer state too
 allow_code_change: false # open that checkpoint although the model's code now computes something else

@@ -21,8 +21,9 @@ _HARMLESS = {"attention.document_mask", "attention.dropout", "attention.order", 
 
 def from_llama_config(values: Mapping[str, Any]) -> DecoderConfig:
     """Raises SettingError with the names of whatever the decoder cannot express."""
-    rope = {**(values.get("rope_parameters") or {}), **(values.get("rope_scaling") or {})}
-    flat = {**values, "rope_type": rope.get("type", "default"), **rope}
+    flat = dict(values)
+    for rope in filter(None, (values.get("rope_parameters"), values.get("rope_scaling"))):  # new form, then old
+        flat |= {"rope_type": rope.get("type"), **rope}
     if values.get("model_type") != "llama":
         raise SettingError(f"its model_type is {values.get('model_type')!r}, and Capstan reads only llama")
     width, heads = values["hidden_size"], values["num_attention_heads"]

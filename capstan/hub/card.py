@@ -13,26 +13,20 @@ tags:
 - capstan
 ---
 
-# A Capstan decoder of {parameters:,} parameters
+# A {kind} of {parameters:,} parameters
 
-A base language model, pretrained with Capstan on {data}.
-It continues text, and has had no tuning for instructions or safety.
+{origin}
 
 ## Use
 
 ```python
 from transformers import pipeline
 
-generator = pipeline("text-generation", "OWNER/NAME", trust_remote_code=True)  # or this folder
-print(generator("The", max_new_tokens=40)[0]["generated_text"])
+generator = pipeline("text-generation", "OWNER/NAME"{trust})  # or this folder
+print(generator({prompt}, max_new_tokens=40)[0]["generated_text"])
 ```
 
-It needs Transformers 5. The code that `trust_remote_code` allows is in this folder: the model begins in
-`decoder.py`, and `modeling_capstan.py` wraps it.
-
-The tokenizer puts the end-of-text token before each text, as training did. That token's name inside a text is ordinary
-text: to end a document, append `tokenizer.eos_token_id` to its ids. The logits include the rows that pad the
-vocabulary, and `suppress_tokens` in `generation_config.json` keeps `generate` from choosing them.
+{notes}
 
 ## Training
 
@@ -42,16 +36,25 @@ vocabulary, and `suppress_tokens` in `generation_config.json` keeps `generate` f
 
 {architecture}
 """
+OWN_CODE = """\
+It needs Transformers 5. The code that `trust_remote_code` allows is in this folder: the model begins in
+`decoder.py`, and `modeling_capstan.py` wraps it."""
+OPENING = "The tokenizer puts the end-of-text token before each text, as training did."
+PLAIN_NAMES = """\
+A special token's name inside a text is ordinary text: to end a document, append `tokenizer.eos_token_id` to its ids."""
+PADDING = """\
+The logits include the rows that pad the vocabulary, and `suppress_tokens` in `generation_config.json` keeps `generate`
+from choosing them."""
 
 
-def model_card(trained: Trained) -> str:
+def model_card(trained: Trained, stock: bool = False) -> str:
     config, run, metrics = trained.trained_as, trained.record["config"], trained.record.get("metrics", {})
     training = {
         "optimizer steps": trained.step,
         "optimizer steps planned": trained.record.get("steps"),
         "training tokens": metrics.get("tokens"),
-        "tokens a row": trained.seq_len,
-        "rows a step": run["data"].get("global_batch_size"),
+        "tokens a sequence": trained.seq_len,
+        "sequences a step": run["data"].get("global_batch_size"),
         "peak learning rate": run.get("optim", {}).get("lr"),
         "last training loss, nats per token": metrics.get("train/loss"),
         "last validation loss, nats per token": metrics.get("val/loss"),
@@ -61,11 +64,35 @@ def model_card(trained: Trained) -> str:
     architecture["`attention.score_mod`"] = config.attention.score_mod and "learned ALiBi slopes"
     if not isinstance(config.mlp.activation, str):
         architecture["`mlp.activation`"] = "the author's own"
+    notes = {
+        OWN_CODE: not stock,
+        OPENING: trained.opening == [trained.tokenizer.end_of_text],
+        PLAIN_NAMES: trained.tokenizer.chat_template is None,
+        PADDING: config.padded_vocab_size > config.vocab_size,
+    }
     return CARD.format(
+        kind="Llama" if stock else "Capstan decoder",
         parameters=sum(weight.numel() for weight in trained.decoder.parameters()),
-        data=_data(run) + ", starting from an earlier model's weights" * bool(run.get("init_from")),
+        origin=_origin(trained.record),
+        trust="" if stock else ", trust_remote_code=True",
+        prompt='[{"role": "user", "content": "Hello"}]' if trained.record.get("only_conversations") else '"The"',
+        notes="\n\n".join(note for note, applies in notes.items() if applies),
         training=_table({key: value for key, value in training.items() if isinstance(value, int | float)}),
         architecture=_table(architecture),
+    )
+
+
+def _origin(record: dict[str, Any]) -> str:
+    run = record["config"]
+    if record.get("published"):
+        return "A published model, written out again by Capstan. Its authors' licence applies."
+    if record.get("only_conversations"):
+        return "A language model, trained with Capstan on the answers in conversations of the author's choice."
+    if run.get("init_from"):
+        return f"A language model, trained with Capstan on {_data(run)}, starting from an earlier model's weights."
+    return (
+        f"A base language model, pretrained with Capstan on {_data(run)}.\n"
+        "It continues text, and has had no tuning for instructions or safety."
     )
 
 

@@ -6,11 +6,12 @@ from contextlib import contextmanager
 from importlib import import_module
 from importlib.machinery import ModuleSpec
 from importlib.util import module_from_spec
+from inspect import signature
 from pathlib import Path
 from typing import Any
 
 import torch
-from transformers import DynamicCache
+from transformers import AutoModelForCausalLM, DynamicCache
 from transformers.utils import logging
 
 from capstan.refusal import Refusal
@@ -30,8 +31,9 @@ def check_export(decoder: Decoder, folder: Path) -> float:
     try:
         with _opened(folder) as model:
             cache, pieces = DynamicCache() if model.config.use_cache else None, []
+            name = "cache" if "cache" in signature(model.forward).parameters else "past_key_values"  # by release
             for start, stop in ((0, 47), (47, 48)) if model.config.use_cache else ((0, 48),):
-                pieces.append(model(tokens[:, start:stop], attention_mask=real[:, :stop], past_key_values=cache).logits)
+                pieces.append(model(tokens[:, start:stop], attention_mask=real[:, :stop], **{name: cache}).logits)
     except Exception as error:  # whatever edited code raises there
         raise Refusal(
             f"The export does not run ({type(error).__name__}: {first_line(error)}), so nothing is written.\n"
@@ -49,14 +51,17 @@ def check_export(decoder: Decoder, folder: Path) -> float:
 
 @contextmanager
 def _opened(folder: Path) -> Iterator[Any]:
-    """The model, on the folder's own code. `trust_remote_code` would leave a copy of that in the user's cache."""
+    """The model, on the folder's own code if it has any. `trust_remote_code` would leave a copy in the user's cache."""
     package = module_from_spec(ModuleSpec(_PACKAGE, None, is_package=True))
     package.__path__.append(str(folder.resolve()))
     before = sys.dont_write_bytecode, logging.is_progress_bar_enabled()
     sys.modules[_PACKAGE], sys.dont_write_bytecode = package, True
     logging.disable_progress_bar()
     try:
-        yield import_module(f"{_PACKAGE}.modeling_capstan").CapstanForCausalLM.from_pretrained(folder)
+        if (folder / "modeling_capstan.py").exists():
+            yield import_module(f"{_PACKAGE}.modeling_capstan").CapstanForCausalLM.from_pretrained(folder)
+        else:
+            yield AutoModelForCausalLM.from_pretrained(folder)
     finally:
         sys.dont_write_bytecode = before[0]
         if before[1]:

@@ -12,6 +12,7 @@ from capstan.__main__ import main
 from capstan.config import RECIPE
 from capstan.run.checkpoint_io import FORMAT_VERSION, write_checkpoint
 from data import load_tokenizer
+from data.tokenizer import train_bpe
 from model import Decoder, DecoderConfig
 from tests.runs.harness import TRAIN, Process
 
@@ -40,6 +41,10 @@ SWITCHES = {
         **{"attention.output_gate": True, "attention.value_residual": True, "kv_heads": 2},
     },
 }
+TEMPLATE = (
+    "{% for m in messages %}<|im_start|>{{ m.role }}\n{{ m.content }}<|im_end|>\n{% endfor %}"
+    "{% if add_generation_prompt %}<|im_start|>assistant\n{% endif %}"
+)
 SCORE_MOD = """
 from pathlib import Path
 import torch
@@ -95,6 +100,19 @@ def saved(tmp_path):
         return SimpleNamespace(path=path, decoder=decoder, tokenizer=tokenizer)
 
     return save
+
+
+@pytest.fixture
+def chat_tokenizer(tmp_path):
+    """The folder of a byte-level BPE with a template, its markers, and a pad token."""
+    backend = train_bpe(["Hi, the user and the assistant of the system sail in 1984."] * 9, 290).backend
+    backend.add_special_tokens(["<|pad|>", "<|im_start|>", "<|im_end|>"])
+    (folder := tmp_path / "chat").mkdir()
+    backend.save(str(folder / "tokenizer.json"))
+    config = {"tokenizer_class": "PreTrainedTokenizerFast", "eos_token": "<|endoftext|>", "pad_token": "<|pad|>"}
+    config |= {"additional_special_tokens": ["<|im_start|>", "<|im_end|>"], "chat_template": TEMPLATE}
+    (folder / "tokenizer_config.json").write_text(json.dumps(config))
+    return folder
 
 
 @pytest.fixture

@@ -8,6 +8,7 @@ import torch
 from capstan.hub.check import check_export
 from capstan.hub.files import CONFIG_NAMES, UNNAMED
 from capstan.trained import load
+from data import load_tokenizer
 from model import Decoder, DecoderConfig
 from model.generation import Sampling, generate
 
@@ -172,6 +173,18 @@ def test_the_tokenizer_starts_a_text_as_training_did(saved, run, exported, kind)
         assert theirs(text).input_ids == ours.begin(text)
         assert theirs.decode(ours.begin(text), skip_special_tokens=True) == text
     assert (len(theirs), theirs.eos_token_id) == (ours.tokenizer.vocab_size, ours.tokenizer.end_of_text)
+
+
+def test_the_template_and_the_special_tokens_travel(saved, exported, chat_tokenizer):
+    source = pytest.importorskip("transformers").AutoTokenizer.from_pretrained(chat_tokenizer)
+    theirs = exported(saved(tokenizer=load_tokenizer(str(chat_tokenizer))).path)
+    messages = [{"role": "user", "content": "Hi"}]
+    assert theirs.tokenizer.apply_chat_template(messages).input_ids == source.apply_chat_template(messages).input_ids
+    assert (
+        set(theirs.tokenizer.all_special_tokens) == set(source.all_special_tokens) and len(source.all_special_ids) == 4
+    )
+    assert theirs.tokenizer.pad_token_id == theirs.model.config.pad_token_id == source.pad_token_id
+    assert theirs.model.generation_config.eos_token_id == source.convert_tokens_to_ids(["<|endoftext|>", "<|im_end|>"])
 
 
 def test_a_pipeline_runs_where_capstan_cannot_be_imported(run, capstan, tmp_path, monkeypatch):

@@ -102,6 +102,18 @@ def test_it_streams_whole_characters(saved, capstan, monkeypatch):
     assert [piece for piece in pieces if piece] == [">", "☃", "☃", "\n"]
 
 
+def test_an_unfinished_character_costs_none_before_it_with_byte_fallback(saved, capstan):
+    vocabulary = {f"<0x{byte:02X}>": byte for byte in range(256)} | {"</s>": END}
+    backend = tokenizers.Tokenizer(tokenizers.models.BPE(vocabulary, [], byte_fallback=True))
+    backend.decoder = tokenizers.decoders.Sequence([tokenizers.decoders.ByteFallback(), tokenizers.decoders.Fuse()])
+    first, second, third = "☃".encode()
+    path = saved(**chain({third: first, first: second, second: third}), tokenizer=SubwordTokenizer(backend, END)).path
+    for count in (6, 7, 8):
+        command = ["generate", f"checkpoint={path}", "prompt=☃", f"max_new_tokens={count}"]
+        assert capstan(*command).out == "☃☃☃\n"
+        assert json.loads(capstan(*command, "format=jsonl").out)["continuation"] == "☃☃"
+
+
 def test_the_space_before_the_first_new_word_is_kept():
     backend = tokenizers.Tokenizer(tokenizers.models.WordLevel({"</s>": 0, "▁a": 1, "▁b": 2}, "</s>"))
     backend.decoder = tokenizers.decoders.Metaspace()

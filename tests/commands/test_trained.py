@@ -65,11 +65,12 @@ def test_a_score_mod_is_imported_only_when_the_user_names_it(command, saved, cap
         assert own_score_mod.imported.exists()
 
 
-@pytest.mark.parametrize("name", ["eval", "generate", "export", "report"])
+@pytest.mark.parametrize("name", ["eval", "generate", "chat", "export", "report"])
 def test_help_and_the_manual_list_every_key(name, capstan, capsys):
     with pytest.raises(SystemExit) as stop:
         capstan(name, "--help")
-    shown, manual = capsys.readouterr().out, (Path(__file__).parents[2] / "docs" / f"{name}.md").read_text()
+    page = Path(__file__).parents[2] / "docs" / f"{name.replace('chat', 'generate')}.md"
+    shown, manual = capsys.readouterr().out, page.read_text()
     assert stop.value.code == 0
     for key in sys.modules[f"capstan.{name}"].KEYS:
         assert f"  {key}" in shown and f"`{key}`" in manual

@@ -1,0 +1,89 @@
+"""GGUF files, read by Transformers and, where its programs are on PATH, by llama.cpp."""
+
+import json
+import shutil
+import subprocess
+
+import pytest
+import tokenizers
+import torch
+import transformers
+
+from capstan.config import compose
+from capstan.trained import load
+from data import load_tokenizer
+from data.tokenizer import SubwordTokenizer
+from tests.commands.conftest import SWITCHES
+from train import train
+
+gguf = pytest.importorskip("gguf")
+LLAMA = SWITCHES["llama"] | {"kv_heads": 2, "norm.eps": 0.01}
+TEXTS = ["It is a truth", " Don't  pay $1234.50,\n\n\tÅh ☃ 日本語 <|endoftext|> aaaa  \r\n x", "I'LL   go 2\u00b2 .  "]
+
+
+@pytest.mark.parametrize("tied", [True, False])
+def test_transformers_reads_the_models_logits_from_it(saved, chat_tokenizer, capstan, tmp_path, tied):
+    ours, file = (
+        saved(LLAMA | {"tie_embeddings": tied}, load_tokenizer(str(chat_tokenizer))),
+        tmp_path / "a" / "model.gguf",
+    )
+    where = [f"out={file}"] if tied else [f"out={file.parent}", "format=gguf"]
+    assert capstan("export", f"checkpoint={ours.path}", *where).out == f"{file}\n"
+    assert list(file.parent.iterdir()) == [file]
+    theirs, tokens = (
+        transformers.AutoModelForCausalLM.from_pretrained(file.parent, gguf_file=file.name),
+        torch.arange(40)[None],
+    )
+    expected = ours.decoder.logits(ours.decoder(tokens))[..., : ours.tokenizer.vocab_size]
+    torch.testing.assert_close(theirs(tokens).logits, expected, atol=1e-4, rtol=0)
+    fields = {key.removeprefix("tokenizer."): field.contents() for key, field in gguf.GGUFReader(file).fields.items()}
+    assert (fields["ggml.pre"], fields["chat_template"]) == ("gpt-2", ours.tokenizer.chat_template)
+    assert fields["ggml.tokens"][fields["ggml.eot_token_id"]] == "<|im_end|>"
+    assert fields["ggml.add_bos_token"] and fields["ggml.bos_token_id"] == ours.tokenizer.end_of_text
+
+
+def test_a_tokenizer_that_llama_cpp_lacks_and_a_file_in_use_are_refused(saved, refused, tmp_path):
+    words = tokenizers.Tokenizer(tokenizers.models.WordLevel({"</s>": 0, "a": 1}, "</s>"))
+    path, file = saved(LLAMA, SubwordTokenizer(words, 0)).path, tmp_path / "a.gguf"
+    assert "other ids" in refused("export", f"checkpoint={path}", f"out={file}") and list(tmp_path.iterdir()) == [path]
+    file.write_text("mine")
+    assert "overwrites nothing" in refused("export", f"checkpoint={path}", f"out={file}") and file.read_text() == "mine"
+
+
+def trained_here(kind, folder):
+    if kind == "llama-bpe":
+        from capstan.hub.gguf_file import SPLITTINGS
+
+        backend = load(trained_here("bpe", folder / "first")).tokenizer.backend
+        described, (steps, whole_words) = json.loads(backend.to_str()), SPLITTINGS[kind]
+        described["pre_tokenizer"] = {"type": "Sequence", "pretokenizers": [s | {"trim_offsets": True} for s in steps]}
+        described["model"]["ignore_merges"] = whole_words
+        (kind := folder / "tokenizer.json").write_text(json.dumps(described))
+    settings = ["experiment=smoke", "+ablation=llama", "logger=none", "trainer.max_steps=150", "model.kv_heads=1"]
+    settings += [f"data.tokenizer={kind}", *["data.vocab_size=1000"] * (kind == "bpe")]
+    train(compose([*settings, f"run_dir={folder}/run"]))
+    return str(folder / "run")
+
+
+@pytest.mark.slow
+@pytest.mark.skipif(not shutil.which("llama-completion"), reason="needs llama.cpp")
+@pytest.mark.parametrize("kind", ["bytes", "bpe", "llama-bpe", "HuggingFaceTB/SmolLM2-135M-Instruct"])
+def test_llama_cpp_gives_the_same_ids_and_greedy_text(kind, capstan, tmp_path):
+    checkpoint, file = kind if "/" in kind else trained_here(kind, tmp_path), tmp_path / "model.gguf"
+    capstan("export", f"checkpoint={checkpoint}", f"out={file}")
+    trained = load(checkpoint)
+
+    def llama(program, text, *arguments):
+        command = [f"llama-{program}", "-m", file, "--no-escape", "-p", text, *arguments]
+        return subprocess.run(command, stdin=subprocess.DEVNULL, capture_output=True, check=True).stdout.decode()
+
+    for text in TEXTS:
+        assert json.loads(llama("tokenize", text, "--ids", "--no-parse-special")) == trained.begin(text)
+    exact = "--temp", "0", "-no-cnv", "-ctk", "f32", "-ctv", "f32", "-fa", "off", "-t", "1", "-c", "256"
+    for text in ("It is a truth", "In 1984, the ship"):
+        ours = capstan(
+            "generate", f"checkpoint={checkpoint}", f"prompt={text}", "temperature=0", "max_new_tokens=40"
+        ).out
+        assert (
+            llama("completion", text, "-n", "40", *exact).strip().removesuffix(" [end of text]") == ours.strip() != text
+        )
