@@ -115,7 +115,7 @@ def build_trainer(
     loggers = [watcher for watcher in watchers if isinstance(watcher, Logger)]
     if isinstance(arguments["strategy"], ShardedStrategy):
         check_shardable(OptimConfig.from_dict(config["optim"]), callbacks)
-    run.command, run.notes = list(command), [*describe_derived(config), *run.notes]
+    run.command, run.notes = list(command), [*describe_derived({} if run.resumed else config), *run.notes]
     try:
         return RunTrainer(run, callbacks, hardware.environment, loggers=loggers, **arguments)
     except (MisconfigurationException, RuntimeError) as error:

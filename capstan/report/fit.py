@@ -35,10 +35,13 @@ class Fit:
     law: Law
     refits: list[Law]  # to the law's own losses, with noise added
     misses: list[float]  # for each refit, what noise adds to one more run
+    slope: float  # of log loss against log flops, between the two largest sizes
 
     def interval(self, flops: float) -> list[float]:
-        """For the loss of one run with this compute."""
-        return bounds([law.loss(flops) + miss for law, miss in zip(self.refits, self.misses, strict=True)])
+        """For one run with this compute. Small runs can feign a floor, so it also allows for that slope to go on."""
+        low, high = bounds([law.loss(flops) + miss for law, miss in zip(self.refits, self.misses, strict=True)])
+        straight = self.law.loss(self.law.unit) * (flops / self.law.unit) ** self.slope
+        return [min(low, straight) if flops > self.law.unit else low, high]
 
 
 def fit(flops: Sequence[float], losses: Sequence[float], seed: int = 0) -> Fit:
@@ -46,7 +49,9 @@ def fit(flops: Sequence[float], losses: Sequence[float], seed: int = 0) -> Fit:
     fitted, spare = np.array([law.loss(each) for each in flops]), len(flops) - 3
     scatter = math.sqrt(np.square(fitted - losses).sum() / spare) if spare else 0.0
     noise = random.normal(0, max(scatter, LEAST_NOISE * min(losses)), (REFITS, len(flops) + 1))
-    return Fit(law, [_best_law(flops, fitted + row[1:]) for row in noise], noise[:, 0].tolist())
+    before, last = sorted(set(flops))[-2:]
+    slope = math.log(law.loss(last) / law.loss(before)) / math.log(last / before)
+    return Fit(law, [_best_law(flops, fitted + row[1:]) for row in noise], noise[:, 0].tolist(), slope)
 
 
 def _best_law(flops: Sequence[float], losses: Sequence[float]) -> Law:

@@ -97,9 +97,12 @@ def _read_run(folder: Path, name: str) -> Run:
     if summary["status"] == "running":  # going on or killed: the rows are newer than the summary
         for row in rows:
             summary |= row
-    for saved in _read_lines(folder / "evals.jsonl"):
-        if (saved["step"], saved["val/loss"]) == (summary["step"], summary.get("val/loss")):
-            summary |= saved["metrics"]
+    try:
+        for saved in _read_lines(folder / "evals.jsonl"):
+            if (saved["step"], saved["val/loss"]) == (summary["step"], summary.get("val/loss")):
+                summary |= saved["metrics"]
+    except (ValueError, TypeError, KeyError) as error:
+        say(f"Warning: left out {folder / 'evals.jsonl'}, which cannot be read ({error!r})")
     code = summary.get("code", {})
     source = (code.get("commit") or "no commit")[:9] if code else "not recorded"
     if code.get("dirty"):

@@ -4,7 +4,9 @@ import csv
 import json
 import math
 
+import numpy as np
 import pytest
+import torch
 from omegaconf import OmegaConf
 from omegaconf.errors import OmegaConfBaseException
 
@@ -76,9 +78,10 @@ def small_run(tmp_path_factory):
     folder = tmp_path_factory.mktemp("scaled")
     sizes = "depth=2", "total_tokens=4096", "data.seq_len=64", "model.attention.bigram_rows=512"
     places = f"run_dir={folder}/run", f"cache_dir={folder}", "callbacks.samples=null", "trainer.log_every_n_steps=1"
+    saves = "callbacks.checkpoints.every_n_steps=5"
     with pytest.MonkeyPatch.context() as patch, (folder / "log").open("w") as log:
         patch.setattr("sys.stderr", log)
-        train(compose(["experiment=scaled", *ON_A_CPU, *sizes, *places, "loss.sampled_softmax=128"]))
+        train(compose(["experiment=scaled", *ON_A_CPU, *sizes, *places, "loss.sampled_softmax=128", saves]))
     return folder
 
 
@@ -93,6 +96,14 @@ def test_a_run_says_what_it_derived_and_what_it_cost(small_run):
     assert summary["parameters_without_tables"] == matrices + vectors
     assert summary["parameters"] == matrices + vectors + (384 + 512) * 128
     assert summary["flops"] == 4096 * (6 * (matrices + 128 * 128) + 12 * 2 * 128 * 65 / 2)
+
+
+def test_a_resume_is_exact_with_every_switch_of_speedrun(small_run, tmp_path):
+    (earlier,) = (small_run / "run" / "checkpoints").glob("step-*5.ckpt")
+    train(compose([f"resume={earlier}", f"run_dir={tmp_path}/run"]))
+    ends = [torch.load(folder / "run" / "checkpoints" / "last.ckpt") for folder in (small_run, tmp_path)]
+    torch.testing.assert_close(*(end["state_dict"] for end in ends), atol=0, rtol=0)
+    assert ends[1]["global_step"] > 5
 
 
 def law(flops):
@@ -136,8 +147,6 @@ def test_a_ladder_predicts_a_larger_depth(ladder, capstan, tmp_path):
 
 
 def test_the_interval_covers_most_true_losses():
-    import numpy as np
-
     flops, random = [1e15, 1e16, 5e16, 2e17], np.random.default_rng(0)
     hits = 0
     for _ in range(12):
@@ -145,6 +154,13 @@ def test_the_interval_covers_most_true_losses():
         low, high = fit(flops, losses).interval(2e18)
         hits += low < truth < high < low + 0.05
     assert hits >= 10
+
+
+def test_the_interval_allows_for_a_floor_that_only_the_smallest_run_suggests():
+    flops = [1e13, 1e15, 1e16]
+    losses = [2 * each**-0.02 * (1.3 if each == 1e13 else 1) for each in flops]
+    found = fit(flops, losses)
+    assert found.interval(1e17)[0] < 2 * 1e17**-0.02 + 1e-4 < found.law.loss(1e17) - 0.02
 
 
 @pytest.mark.parametrize(
