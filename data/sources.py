@@ -10,6 +10,7 @@ from collections.abc import Callable, Iterator
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import contextmanager, suppress
 from itertools import accumulate, islice
+from operator import methodcaller
 from pathlib import Path
 from typing import Any
 
@@ -261,8 +262,8 @@ class LocalSource(Source):
         """Each file's stamp, its hash, and whether the rules matter to it. It is read again only with a new stamp."""
         root = self.listing.root
         memo = Memo(cache_dir, str(root.absolute()), self.settings.format, self.settings.encoding)
-        known, skip = memo.read() or {}, len(str(root)) + 1 if str(root) != "." else 0
-        new = [path for path, now in self.stamps.items() if known.get(path[skip:], [None])[0] != now]
+        known, place = memo.read() or {}, methodcaller("removeprefix", f"{root}/")
+        new = [path for path, now in self.stamps.items() if known.get(place(path), [None])[0] != now]
         if new:
             self._refuse_huge_texts()
             size = sum(self.stamps[path][0] for path in new)
@@ -271,9 +272,9 @@ class LocalSource(Source):
             time.sleep(CLOCK_TICK_SECONDS)  # so that an edit after this reading cannot share a stamp with one before it
             with ThreadPoolExecutor(min(CORES, 8)) as pool:
                 entries = (pool.map if size > len(new) * LARGE_FILE_BYTES else map)(self._look_at, sorted(new))
-                known |= {path[skip:]: entry for path, entry in zip(sorted(new), entries, strict=True)}
+                known |= dict(zip(map(place, sorted(new)), entries, strict=True))
             memo.write(known)
-        return {path: known[path[skip:]] for path in self.stamps}
+        return {path: known[place(path)] for path in self.stamps}
 
     def _look_at(self, path: str) -> list[Any]:
         with reading(path), self.open_file(path) as file:
