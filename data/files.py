@@ -18,6 +18,7 @@ from data.cache import cache_folder
 from data.errors import DataError, say
 from data.readers import FORMATS, format_of, suffix_of
 from data.records import ReadSettings
+from data.streams import BYTE_ORDER_MARKS as BYTE_ORDER_MARKS
 from data.streams import COMPRESSED, HEAD_BYTES, READ_ERRORS, decoded, decompressed, is_binary
 
 __all__ = ["COMPRESSED", "FORMATS", "READ_ERRORS", "Listing", "decoded", "decompressed", "find_files", "format_of"]

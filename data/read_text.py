@@ -43,11 +43,18 @@ class TextFile:
                 "Copy or download it again."
             ) from error
 
+    def chunks(self) -> Iterator[str]:
+        while chunk := self.read(CHUNK_CHARACTERS):
+            self.line += chunk.count("\n")
+            yield chunk
+
     def holds(self, needle: str, within: float = math.inf) -> bool:
-        """Whether `needle` is in the next `within` characters."""
+        """Whether `needle` is in about the next `within` characters."""
         text = ""
-        while needle not in text and within > 0 and (chunk := self.read(CHUNK_CHARACTERS)):
+        for chunk in self.chunks():
             text, within = text[-len(needle) :] + chunk, within - len(chunk)
+            if needle in text or within <= 0:
+                break
         return needle in text
 
     def lines(self, head: str = "", drop: str = "\ufeff") -> Iterator[str]:

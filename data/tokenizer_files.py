@@ -2,7 +2,6 @@
 
 import json
 import re
-from contextlib import suppress
 from pathlib import Path
 from typing import Any
 
@@ -29,7 +28,7 @@ def local_tokenizer(name: str) -> Path | None:
 def download(name: str) -> Path:
     """Fetch a Hub tokenizer once. Later calls use the cached copy without asking the network."""
     from huggingface_hub import hf_hub_download, try_to_load_from_cache
-    from huggingface_hub.errors import GatedRepoError, RemoteEntryNotFoundError
+    from huggingface_hub.errors import EntryNotFoundError, GatedRepoError
 
     def fetch(file: str) -> str:
         cached = try_to_load_from_cache(name, file)
@@ -38,12 +37,14 @@ def download(name: str) -> Path:
     try:
         if not isinstance(try_to_load_from_cache(name, "tokenizer.json"), str):
             for optional in (CONFIG, TEMPLATE):
-                with suppress(RemoteEntryNotFoundError):
+                try:
                     fetch(optional)
+                except EntryNotFoundError as error:  # also raised when the network fails
+                    if _status(error) != 404:
+                        raise
         return Path(fetch("tokenizer.json"))
     except Exception as error:  # HTTP, validation and offline errors share no base class
-        status = getattr(getattr(error, "response", None), "status_code", None)
-        if isinstance(error, GatedRepoError) or status in (401, 403):
+        if isinstance(error, GatedRepoError) or _status(error) in (401, 403):
             raise DataError(
                 f"data.tokenizer={name} is not a file, and on the Hugging Face Hub it is gated, private or misspelt.\n"
                 f"If it is gated, accept its terms at https://huggingface.co/{name}, then run `hf auth login`."
@@ -52,6 +53,12 @@ def download(name: str) -> Path:
             f"data.tokenizer={name} is not a file, and the Hugging Face Hub did not give its tokenizer.json:\n"
             f"{first_line(error)}\nCheck the name and the network, or set data.tokenizer to a tokenizer.json or bytes."
         ) from error
+
+
+def _status(error: BaseException | None) -> int | None:
+    """The HTTP status behind an error. A mirror's plain 404 comes wrapped in another error."""
+    response = getattr(error, "response", None)
+    return response.status_code if response is not None else _status(error.__cause__) if error else None
 
 
 def read_config(file: Path) -> tuple[dict[str, Any], str | None]:

@@ -67,7 +67,7 @@ class Handler(BaseHTTPRequestHandler):
         if action != "resolve":
             return self.reply(200, {"id": repository, "sha": commit, "siblings": [{"rfilename": f} for f in files]})
         if path not in files:
-            return self.reply(404, headers=missing)
+            return self.reply(404, headers={} if repository.startswith("mirror/") else missing)
         body = files[path]
         headers = {"X-Repo-Commit": commit, "ETag": f'"{hashlib.sha1(body).hexdigest()}"'}
         span = re.fullmatch(r"bytes=(\d+)-(\d+)", self.headers.get("Range", ""))

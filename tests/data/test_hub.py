@@ -163,3 +163,8 @@ def test_a_mixture_trains_on_nothing_that_a_stream_holds_out_at_any_budget(hub, 
     assert short["trained"][0] == long["trained"][0]
     assert short["trained"][1] == long["trained"][1][: len(short["trained"][1])]
     assert len(long["valid"]) > 50 and not set(long["valid"]) & {*long["trained"][0], *long["trained"][1]}
+
+
+def test_a_mirror_may_answer_for_the_optional_files_with_a_plain_404(hub, served, bpe_file):
+    hub.publish("mirror/model", {"tokenizer.json": Path(bpe_file).read_bytes()})
+    assert served[1](load_tokenizer, "mirror/model").fingerprint == load_tokenizer(bpe_file).fingerprint
