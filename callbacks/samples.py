@@ -13,6 +13,7 @@ from capstan.run.base import RunCallback, require
 from capstan.run.logs import append_to_log, continue_log
 from capstan.run.side_jobs import side_job
 from capstan.run.trainer import RunTrainer
+from data.chat import Chat
 from model import Decoder, SettingError
 from model.generation import Generator, Sampling, continuation_text, plain_decoder
 from model.settings import Count, Rule
@@ -50,10 +51,13 @@ class Samples(RunCallback):
         self.prompts, self.every_n_steps = prompts, every_n_steps
         self.rows: list[dict[str, Any]] = []
         self.paths = ""
+        self.chat: Chat | None = None
 
     def on_fit_start(self, trainer: Any, pl_module: LightningModule) -> None:
         if trainer.is_global_zero:
             self.rows = [row for row in continue_log(trainer.folder, FILE) if row.keys() >= set(COLUMNS)]
+            if all(rows.documents.store.conversations for rows in trainer.datamodule.sources):
+                self.chat = Chat(trainer.datamodule.tokenizer)
 
     def on_step_end(self, trainer: RunTrainer) -> None:
         step = trainer.global_step
@@ -75,8 +79,12 @@ class Samples(RunCallback):
 
     def _sample(self, trainer: RunTrainer, step: int, generator: Generator) -> None:
         tokenizer = trainer.datamodule.tokenizer
-        prompts = [[tokenizer.end_of_text, *tokenizer.encode(prompt)] for prompt in self.prompts]
-        continuations = generator.generate(prompts, {tokenizer.end_of_text}, self.sampling)
+        if self.chat:
+            prompts = [self.chat.prompt([{"role": "user", "content": prompt}]) for prompt in self.prompts]
+        else:
+            prompts = [[tokenizer.end_of_text, *tokenizer.encode(prompt)] for prompt in self.prompts]
+        stop_ids = self.chat.stop_ids if self.chat else {tokenizer.end_of_text}
+        continuations = generator.generate(prompts, stop_ids, self.sampling)
         if generator.device.type == "cuda" or not generator.fixed:  # else there was nothing to choose
             self.paths = generator.describe()
         rows = [
@@ -98,7 +106,8 @@ class Samples(RunCallback):
         if exit_code == 0 and latest:
             if self.paths:
                 say(f"Sampled with {self.paths}")
-            say(f"Sample: {latest[0]['prompt'] + latest[0]['continuation']!r}")
+            prompt, new = latest[0]["prompt"], latest[0]["continuation"]
+            say(f"Sample: {prompt!r} gets the answer {new!r}" if self.chat else f"Sample: {prompt + new!r}")
 
 
 def _generator(decoder: Decoder, weights: Mapping[str, Tensor]) -> Generator:

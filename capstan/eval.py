@@ -138,7 +138,7 @@ def _given_text(trained: "Trained", options: dict[str, Any]) -> Texts:
     from data.corpus import Corpus
 
     run = trained.record["config"]["data"]
-    settings = {"split": None} | {key: run[key] for key in ("text_field", "text_unit") if key in run}
+    settings: dict[str, Any] = {"split": None} | {key: run[key] for key in ("text_field", "text_unit") if key in run}
     settings |= {key.removeprefix("data."): options[key] for key in READING if options[key] is not None}
     entries = [entry if isinstance(entry, dict) else {"path": entry} for entry in _listed(options["data.path"])]
     entries = [entry | {"weight": 1} for entry in entries]

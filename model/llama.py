@@ -115,7 +115,8 @@ def to_llama_weights(config: DecoderConfig, weights: Mapping[str, Tensor]) -> di
 
 def from_llama_weights(config: DecoderConfig, weights: Mapping[str, Tensor]) -> dict[str, Tensor]:
     """In fp32. A row that pads the vocabulary is the mean of the others, and so gets next to no probability."""
-    left, result = {name: t for name, t in weights.items() if not name.endswith("rotary_emb.inv_freq")}, {}
+    left = {name: t for name, t in weights.items() if not name.endswith("rotary_emb.inv_freq")}
+    result: dict[str, Tensor] = {}
     if config.tie_embeddings and "lm_head.weight" in left:
         head = left.pop("lm_head.weight")
         if not torch.equal(left.setdefault("model.embed_tokens.weight", head), head):

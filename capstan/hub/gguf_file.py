@@ -78,9 +78,7 @@ def _add_tokenizer(writer: gguf.GGUFWriter, trained: Trained) -> None:
     if len(trained.opening) > 1:
         raise Refusal("This tokenizer puts several tokens before a text, and a GGUF file can name only one.")
     writer.add_add_bos_token(bool(trained.opening))
-    writer.add_bos_token_id(
-        trained.opening[0] if trained.opening else backend.token_to_id(special_tokens(trained)["bos_token"])
-    )
+    writer.add_bos_token_id((trained.opening or [names.index(special_tokens(trained)["bos_token"])])[0])
     writer.add_eos_token_id(tokenizer.end_of_text)
     writer.add_eot_token_id(stop_ids(tokenizer)[-1])
     if tokenizer.chat_template:

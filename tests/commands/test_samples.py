@@ -40,6 +40,13 @@ def test_sampling_leaves_training_alone_and_a_resume_keeps_earlier_samples(tmp_p
     assert samples(tmp_path / "resumed") == samples(tmp_path / "with") and len(samples(tmp_path / "with")) == 4
 
 
+def test_a_run_on_conversations_answers_its_prompts(tmp_path, jsonl):
+    path = jsonl("chats.jsonl", [{"prompt": f"Ship {n}?", "completion": "Aye"} for n in range(200)])
+    settings = ["trainer.max_steps=40", "callbacks.samples.temperature=0", 'callbacks.samples.prompts=["Ship 7?"]']
+    train(compose(["experiment=smoke", "logger=none", f"run_dir={tmp_path}/run", f"data.path={path}", *settings]))
+    assert samples(tmp_path / "run") == [{"step": 40, "prompt": "Ship 7?", "continuation": "Aye"}]
+
+
 def test_the_twin_shares_the_weights_and_touches_no_compiled_code_or_random_state(saved):
     decoder = saved({"compile": True}).decoder.train()
     decoder.prepare(torch.device("cpu"), torch.float32)
