@@ -55,9 +55,9 @@ def with_saved_settings(cfg: DictConfig, config_name: str, overrides: Sequence[s
             if whole:
                 _follow_the_command(cfg, fresh)
             _refuse_unasked_classes(cfg, fresh)
-        setters = [name for name, values in files if _KEEP_LAST in values]
+        setters = [name for name, values in files if _KEEP_LAST in values]  # a mere default deletes nothing
         if _KEEP_LAST not in typed and setters == ["callbacks/default"] and _raw(cfg, _KEEP_LAST) is not _ABSENT:
-            _set(cfg, _KEEP_LAST, flatten(saved).get(_KEEP_LAST, _raw(cfg, _KEEP_LAST)))  # or a default would delete
+            _set(cfg, _KEEP_LAST, escape(flatten(saved).get(_KEEP_LAST, _raw(cfg, _KEEP_LAST))))
     for key, value in flatten(published["model"] if published else {}, "model.").items():
         if key not in typed:
             _set(cfg, key, value)
@@ -132,6 +132,8 @@ def _inherit(fresh: DictConfig, saved: dict[str, Any], files: Files, last_kept: 
                 _set(cfg, key, before)
 
     given |= {*_OF_THIS_START, *(typed - (chosen - {"callbacks", "logger"}))}
+    touched = {".".join(key.split(".")[:2]) for key in given if key.startswith("callbacks.")}
+    given |= {name for name in touched if _raw(cfg, f"{name}._target_") is _ABSENT}  # one that the run did not have
     for key in sorted(given):
         _set(cfg, key, _raw(fresh, key))
     lengths = [key for key in _LENGTH if key in given and OmegaConf.select(fresh, key) is not None]
@@ -146,7 +148,7 @@ def _follow_the_command(cfg: DictConfig, fresh: DictConfig) -> None:
         for name in set(cfg.get(group) or ()) - set(fresh.get(group) or ()):
             del cfg[group][name]
     ours, theirs = (flatten(OmegaConf.to_container(each)) for each in (cfg, fresh))  # type: ignore[arg-type]
-    if kept := [key for key, value in theirs.items() if ours.get(key) != value]:
+    if kept := [key for key, value in theirs.items() if ours.get(key, value) != value]:
         say(f"The run keeps the values that it began with for {', '.join(kept)}. An override changes one.")
 
 

@@ -60,4 +60,4 @@ def _lines(path: Path) -> Iterator[tuple[bytes, Row | None]]:
                 row = json.loads(line)
             except ValueError:
                 row = None
-            yield line + b"\n", row if isinstance(row, dict) and type(row.get("step")) is int else None
+            yield line + b"\n", row if isinstance(row, dict) and type(row.get("step")) in (int, float) else None

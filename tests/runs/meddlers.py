@@ -11,6 +11,8 @@ import torch
 from lightning.pytorch import Callback
 from lightning.pytorch.loggers import CSVLogger
 
+from callbacks.samples import Samples
+
 
 class AtStep(Callback):
     """Acts in the middle of steps `step` to `last`: after their first backward, on one rank."""
@@ -176,13 +178,11 @@ class HoldSamples(Callback):
     """Sampling cannot end before the last step, so a loop that waited for it would fail."""
 
     def on_fit_start(self, trainer, module):
-        import callbacks.samples
-
-        def generate(*arguments, real=callbacks.samples.generate, **named):
+        def sample(*arguments, real=Samples._sample):
             assert self.last_step.wait(30)
-            return real(*arguments, **named)
+            real(*arguments)
 
-        self.last_step, callbacks.samples.generate = threading.Event(), generate
+        self.last_step, Samples._sample = threading.Event(), sample
 
     def on_train_batch_end(self, trainer, module, outputs, batch, batch_idx):
         if trainer.at_last_step:

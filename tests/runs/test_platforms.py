@@ -63,6 +63,7 @@ def test_a_time_limit_stops_the_run_and_each_resume_has_the_whole_time(runner, c
     assert summary(runner.train("run", "resume=auto"))["status"] == "finished"
 
 
+@pytest.mark.slow
 def test_a_sweep_keeps_the_user_s_names_and_takes_any_logger(runner):
     def sweep(name, *overrides):
         overrides = runner.overrides(name, "trainer.max_steps=1", *overrides)
