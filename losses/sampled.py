@@ -34,7 +34,8 @@ def sample_head(states: Tensor, weight: Tensor, targets: Tensor, size: int) -> S
     present = counts.count_nonzero()
     bias = (counts[kept] == 0) * ((classes - present).clamp(min=1) / (size - present).clamp(min=1)).log()
 
-    # The bias enters the product as constant channels of the states. They differ, so fp8's rounding averages out.
+    # The bias enters the product as constant channels of the states. They differ, so that fp8's rounding
+    # partly averages out. About 0.02 of it remains, or 2% of a drawn class's weight.
     constants = (4 * 2 ** (torch.arange(BIAS_CHANNELS, device=device) / BIAS_CHANNELS)).to(states.dtype)
     shares = bias[:, None] / (BIAS_CHANNELS * constants.float())
     return Sample(

@@ -88,6 +88,21 @@ def test_a_bad_size_is_refused(size):
         LinearCrossEntropy(sampled_softmax=size)
 
 
+def on_rounded_inputs(fp8, states, weight, targets):
+    """The exact loss of a sample, once that is rounded as the products' inputs are."""
+
+    def rounded(x):
+        unit = x.abs().max() / 448
+        return (x / unit).to(torch.float8_e4m3fn).float() * unit if fp8 else x.bfloat16().float()
+
+    states, weight, targets = sample_head(states.bfloat16(), weight, targets, SIZE)
+    return reference_cross_entropy(rounded(states.float()), rounded(weight), targets, 0.01)[0]
+
+
+def test_rounding_to_fp8_moves_the_loss_by_a_few_hundredths_at_most():
+    assert abs(on_rounded_inputs(True, *problem()) - written_out(*problem())[0]) < 0.06
+
+
 @pytest.mark.gpu
 @pytest.mark.parametrize(("fp8", "tolerance"), [(False, 0.01), (True, 0.06)])
 def test_the_kernels_compute_it_without_waiting_for_the_gpu(fp8, tolerance):
@@ -98,7 +113,8 @@ def test_the_kernels_compute_it_without_waiting_for_the_gpu(fp8, tolerance):
         return loss(states.bfloat16(), *rest)
 
     got, expected = (with_gradients(each, *problem(device="cuda")) for each in (halved, written_out))
-    assert abs(got[0] - expected[0]) < 0.02 and max(map(relative_error, got[1:], expected[1:])) < tolerance
+    assert abs(got[0] - on_rounded_inputs(fp8, *problem(device="cuda"))) < 0.02
+    assert max(map(relative_error, got[1:], expected[1:])) < tolerance
     inputs = problem(device="cuda")
     try:
         torch.cuda.set_sync_debug_mode("error")
