@@ -1,5 +1,6 @@
 """FSDP2 over gloo, as real processes, against one process."""
 
+import json
 import shutil
 import signal
 
@@ -7,6 +8,7 @@ import pytest
 import torch
 from torch import nn
 
+from capstan.__main__ import main
 from capstan.config import compose
 from capstan.refusal import Refusal
 from capstan.run.checkpoint_io import read_checkpoint
@@ -98,6 +100,19 @@ def test_a_nan_in_one_shard_makes_every_rank_skip_and_a_resume_is_exact(runner):
     torch.testing.assert_close(first, second, rtol=0, atol=0)
     runner.start("branch", *settings, f"resume={run}/checkpoints/keep-000005.ckpt").finish()
     assert_identical(runner.folder / "branch", run)
+
+
+def test_a_sharded_run_starts_from_another_and_takes_a_sampled_softmax_and_stock_callbacks(runner, capsys):
+    """On one rank, since the softmax's sample depends on the rank."""
+    settings = *COMMON, "optim.name=muon", "loss.sampled_softmax=256", "trainer.validate_at_start=true"
+    settings += f"init_from={runner.train('first', *COMMON, 'optim.name=muon')}", "init_optimizer=true"
+    stock = "+callbacks.{0}._target_=lightning.pytorch.callbacks.{0}".format
+    runner.start("run", *settings, FSDP2, stock("ModelSummary"), stock("ModelCheckpoint")).finish()
+    run = runner.folder / "run"
+    assert assert_same_losses(run, runner.train("alone", *settings)) < 1e-5
+    capsys.readouterr()
+    main(["eval", f"checkpoint={run}", f"data.path={runner.base['data.valid_path']}"])
+    assert json.loads(capsys.readouterr().out)["loss"] == pytest.approx(summary(run)["val/loss"], abs=1e-5)
 
 
 @pytest.mark.parametrize(
