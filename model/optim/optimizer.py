@@ -59,7 +59,7 @@ def require_elementwise(config: OptimConfig) -> None:
     start, *gradients = torch.randn(9, 5, 4, generator=torch.Generator().manual_seed(0), dtype=torch.float64)
     moves, shapes = [], set()
     for sizes in ([5], [2, 3]):
-        pieces = [nn.Parameter(piece.clone()) for piece in start.split(sizes)]
+        pieces: list[Tensor] = [nn.Parameter(piece.clone()) for piece in start.split(sizes)]
         for piece, *own in zip(pieces, *(gradient.split(sizes) for gradient in gradients), strict=True):
             optimizer = build_optimizer([{"params": [piece], "weight_decay": 0.0}], config)
             for gradient in own:

@@ -15,7 +15,8 @@ class Owners:
 
     def __init__(self, count: int, like: Any, group: Any = None) -> None:
         self.group = like.device_mesh.get_group() if is_sharded(like) else group
-        self.rank, ranks = (0, 1) if self.group is None else (self.group.rank(), self.group.size())
+        self.rank: int = 0 if self.group is None else self.group.rank()
+        ranks = 1 if self.group is None else self.group.size()
         self.counts = shares(count, ranks)
         self.rows = shares(len(like), ranks) if is_sharded(like) else None
         first = sum(self.counts[: self.rank])

@@ -16,6 +16,8 @@ MEASURED = [
     ("experiment=sdpa model.attention.sdpa_backends=[math]", 4, {}, 8.8),
     ("experiment=medium", 16, {}, 22.7),
     ("experiment=large", 8, {}, 26.7),
+    ("experiment=large", 8, {"micro_batches": 2, "sharded": True}, 30.8),
+    ("experiment=xl", 4, {"micro_batches": 2, "sharded": True}, 66.2),
 ]
 
 
