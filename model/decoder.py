@@ -77,6 +77,7 @@ class Decoder(nn.Module):
             turns = rotation(document_ids, self.config.head_dim, theta, self.dtype)[:, :, new_columns(tokens, column)]
         mask = replace(self.mask(document_ids, alone, layer), query_offset=column)
         shift = follows(mask.document_ids) if settings.key_shift else None  # type: ignore[arg-type]
+        shift = shift if shift is None or column is None else shift[:, column]
         return Context(backend, backend.plan(mask, tokens), turns, follows=shift, column=column)
 
     def embed(

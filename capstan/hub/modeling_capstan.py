@@ -11,6 +11,7 @@ from transformers import Cache, DynamicCache, DynamicLayer, GenerationMixin, Pre
 from transformers.modeling_outputs import BaseModelOutputWithPast, CausalLMOutputWithPast
 from transformers.utils import can_return_tuple
 
+from model.attention.key_shift import shift_keys
 from model.attention.score_mods import LEARNED_ALIBI
 from model.config import DecoderConfig
 from model.decoder import Decoder
@@ -91,6 +92,11 @@ class _LayerCache:
         new_back, order = (columns[:, None, :, None].to(k.device) for columns in (self.new_back, self.order))
         both = self.cache.update(k.take_along_dim(new_back, 2), v.take_along_dim(new_back, 2), self.layer)
         return tuple(part.take_along_dim(order, 2) for part in both)
+
+    def extend_shifted(self, k: Tensor, v: Tensor, follows: Tensor) -> tuple[Tensor, Tensor]:
+        """The keys are stored as they came, since padding may lie between one and the next."""
+        k, v = self.extend(k, v)
+        return shift_keys(k.transpose(1, 2), follows).transpose(1, 2), v
 
 
 class CapstanPreTrainedModel(PreTrainedModel):

@@ -1,6 +1,9 @@
 """One layer's keys and values, kept between the steps of generation."""
 
+import torch
 from torch import Tensor
+
+from model.attention.key_shift import shift_keys
 
 
 class KeyValueCache:
@@ -10,6 +13,7 @@ class KeyValueCache:
         self.capacity, self.length = capacity, 0
         self._store: Tensor | None = None
         self._tokens: Tensor | None = None
+        self._last_key: Tensor | None = None
 
     def extend_tokens(self, tokens: Tensor) -> Tensor:
         """Append [batch, new], and return all tokens so far. It comes before `extend`, for tables of bigrams."""
@@ -26,6 +30,19 @@ class KeyValueCache:
         keys[:, :, start:], values[:, :, start:] = k, v
         self.length = stop
         return keys, values
+
+    def extend_shifted(self, k: Tensor, v: Tensor, follows: Tensor) -> tuple[Tensor, Tensor]:
+        """The same under the key shift. `follows` ends with the new tokens."""
+        return self.extend(self.shifted(k, follows), v)
+
+    def shifted(self, k: Tensor, follows: Tensor) -> Tensor:
+        """Keys are stored shifted, so a step touches no earlier one. Only the last is also kept as it came."""
+        k = k.transpose(1, 2)
+        if self._last_key is None:
+            self._last_key = torch.zeros_like(k[:, -1:])
+        shifted = shift_keys(k, follows[:, -k.shape[1] :], self._last_key)
+        self._last_key.copy_(k[:, -1:])
+        return shifted.transpose(1, 2)
 
     def columns(self, count: int, like: Tensor) -> tuple[Tensor, Tensor]:
         if self._store is None:
@@ -55,3 +72,6 @@ class FixedCache(KeyValueCache):
 
     def extend_tokens(self, tokens: Tensor) -> Tensor:
         return self.cache.token_columns(self.span, like=tokens).index_copy_(1, self.column, tokens)
+
+    def shifted(self, k: Tensor, follows: Tensor) -> Tensor:
+        return self.cache.shifted(k, follows)

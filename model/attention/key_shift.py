@@ -13,7 +13,11 @@ def follows(document_ids: Tensor) -> Tensor:
     return F.pad(document_ids[:, 1:] == document_ids[:, :-1], (1, 0))[:, :, None, None]
 
 
-def shift_keys(k: Tensor, has_previous: Tensor) -> Tensor:
-    """k is [rows, length, heads, head_dim]. The second and fourth quarters move, which keeps RoPE's pairs together."""
+def shift_keys(k: Tensor, has_previous: Tensor, before: Tensor | None = None) -> Tensor:
+    """k is [rows, length, heads, head_dim]. The second and fourth quarters move, which keeps RoPE's pairs together.
+
+    `before` is the key before the first, which a cache keeps.
+    """
     moves = torch.arange(k.shape[3], device=k.device) * 4 // k.shape[3] % 2 == 1
-    return torch.where(has_previous & moves, F.pad(k[:, :-1], (0, 0, 0, 0, 1, 0)), k)
+    previous = F.pad(k[:, :-1], (0, 0, 0, 0, 1, 0)) if before is None else torch.cat([before, k[:, :-1]], 1)
+    return torch.where(has_previous & moves, previous, k)

@@ -69,9 +69,7 @@ class Attention(nn.Module):
             assert isinstance(backend, Reference)
             qkv = self.project(x, context._replace(follows=None))  # the first new key needs the last cached one
             q, k, v = backend.split(qkv)
-            k, v = cache.extend(k, v)
-            if context.follows is not None:
-                k = shift_keys(k.transpose(1, 2), context.follows).transpose(1, 2)
+            k, v = cache.extend(k, v) if context.follows is None else cache.extend_shifted(k, v, context.follows)
             out = backend.attend_split(q, k, v, context.plan, self.score_mod, dropout, context.column)
         if self.output_gate is not None:
             out = (out * self.output_gate(x)).to(out.dtype)

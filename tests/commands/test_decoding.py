@@ -1,5 +1,6 @@
 """The fixed step, its kernels and its CUDA graph, against computing the whole text again."""
 
+import copy
 import math
 
 import pytest
@@ -13,7 +14,8 @@ from model.attention import score_mods
 from model.attention.mask import document_starts
 from model.decoder import new_columns
 from model.decoding import backends, step
-from model.generation import Generator, Sampling
+from model.decoding.sampling import draw
+from model.generation import Generator, Sampling, _random_streams
 from model.mlp import layer
 
 PROMPTS = [[256, *text.encode()] for text in ("", "A longer prompt than one chunk", "Åh")]
@@ -39,7 +41,7 @@ def test_the_kernels_give_the_uncached_tokens(saved, switch, with_kernels, devic
     decoder, sampling = saved(switch).decoder, Sampling(40 if device.type == "cuda" else 3)
     expected = Generator(decoder).generate(PROMPTS[:2], (), sampling, cached=False)
     generator = with_kernels(decoder)
-    assert generator.generate(PROMPTS[:2], (), sampling) == expected
+    assert generator.generate(PROMPTS[:2], (), sampling) == expected and generator.fixed
     left = {op for op, path in generator.paths.items() if "left" in path}
     assert left == {
         op for op, key in (("attention", "attention.score_mod"), ("mlp", "mlp.activation")) if key in switch
@@ -133,10 +135,15 @@ def test_an_edit_that_the_cache_cannot_follow_takes_a_slower_step(saved, monkeyp
 @pytest.mark.gpu
 def test_a_long_text_takes_one_graph_for_each_doubling(saved, monkeypatch):
     monkeypatch.setattr(step, "FIRST_SPAN", 64)
-    generator = Generator(saved({"attention.rope_theta": 100.0, "attention.key_shift": True}).decoder.cuda())
+    plain = saved({"attention.rope_theta": 100.0, "attention.key_shift": True}).decoder
+    generator = Generator(copy.deepcopy(plain).cuda())
     sampling = Sampling(300, temperature=1.0, top_k=40, top_p=0.9)
-    assert generator.generate(PROMPTS, (), sampling) == generator.generate(PROMPTS, (), sampling, cached=False)
+    continuations = generator.generate(PROMPTS, (), sampling)
     assert sorted(generator._idle.graphs) == [64, 128, 256, 512]
+    for prompt, new, draws in zip(PROMPTS, continuations, draw(_random_streams(PROMPTS, sampling), 300), strict=True):
+        logits = plain.logits(plain(torch.tensor([prompt + new])))[0, -301:-1, :257]
+        differ = sampling.pick(logits, draws[:, None]) != torch.tensor(new)
+        assert differ.sum() <= 1  # among 300 draws, one comes within rounding of a boundary now and then
 
 
 @pytest.mark.gpu

@@ -47,6 +47,18 @@ def test_a_run_on_conversations_answers_its_prompts(tmp_path, jsonl):
     assert samples(tmp_path / "run") == [{"step": 40, "prompt": "Ship 7?", "continuation": "Aye"}]
 
 
+@pytest.mark.gpu
+def test_samples_between_graphed_steps_are_those_of_generate(tmp_path, capstan, capsys):
+    settings = ["trainer.accelerator=cuda", "trainer.precision=bf16-mixed", "model.cuda_graph=true"]
+    settings += ["model.attention.backend=reference", "callbacks.samples.every_n_steps=5"]
+    loss = train(compose(["experiment=smoke", "logger=none", f"run_dir={tmp_path}/run", *settings]))
+    paths = "dtype bfloat16, attention triton, norm torch fused, mlp triton, step CUDA graph"
+    rows = samples(tmp_path / "run")
+    assert loss < 4 and paths in capsys.readouterr().err and [row["step"] for row in rows] == [5, 10, 15, 20]
+    out, err = capstan("generate", f"checkpoint={tmp_path}/run", "prompt=The", "max_new_tokens=64", "top_k=50")
+    assert paths in err and out == f"The{rows[-1]['continuation']}\n"
+
+
 def test_the_twin_shares_the_weights_and_touches_no_compiled_code_or_random_state(saved):
     decoder = saved({"compile": True}).decoder.train()
     decoder.prepare(torch.device("cpu"), torch.float32)
