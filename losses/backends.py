@@ -16,7 +16,7 @@ class Backend(NamedTuple):
     training_pass: str | None = None  # the same, for one that makes the gradients in its own way
     capabilities: tuple[tuple[int, int], tuple[int, int]] | None = ((7, 5), (99, 0))  # of the GPU: from, and below
     bf16_on_nvidia: bool = False
-    tolerances: tuple[float, ...] = (0.01, 0.06)  # in half precision, on ordinary logits and on large ones
+    tolerances: tuple[float, ...] = (0.01, 0.05)  # in half precision, on ordinary logits and on large ones
 
     def runs(self, device: torch.device, dtype: torch.dtype | None) -> bool:
         if self.capabilities is None:
@@ -36,7 +36,7 @@ BACKENDS = {
         training_pass="fp8.fp8_head_pass",
         capabilities=((8, 9), (99, 0)),
         bf16_on_nvidia=True,
-        tolerances=(0.08,),
+        tolerances=(0.05,),
     ),
     "triton fused": Backend(
         "the softmax inside the logits' product",

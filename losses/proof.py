@@ -57,7 +57,7 @@ def _results(loss: Any, logprobs: Any, states: Tensor, weight: Tensor, targets: 
 def head_mismatch(decoder: Any) -> str | None:
     """Every backend takes the logits to be states @ head_weight.T. This looks at small ones and at very large ones."""
     weight = decoder.head_weight
-    states = torch.randn(4, weight.shape[1], generator=torch.Generator().manual_seed(0)).to(weight)
+    states = torch.randn(4, weight.shape[1], generator=torch.Generator().manual_seed(0), device="cpu").to(weight)
     states *= states.new_tensor([[1.0], [10.0], [100.0], [1000.0]])
     plain, assumed = decoder.logits(states[None])[0], states @ weight.T
     same = plain.shape == assumed.shape and not ((plain - assumed).norm(dim=1) > 2e-3 * assumed.norm(dim=1)).any()

@@ -33,7 +33,7 @@ def miniature(kind: Any, config: DecoderConfig, gain: float = 1.5) -> Any:
     try:
         decoder = kind(replace(config, width=16 * config.heads, mlp=replace(config.mlp, width=32))).double()
         decoder(TOKENS, DOCUMENT_IDS)
-    except (RuntimeError, IndexError, AssertionError):  # the code has a size of its own, so it gets the true widths
+    except (RuntimeError, IndexError, AssertionError, ValueError):  # the code has a size of its own: no shrinking
         decoder = kind(config).double()
     for name, weight in decoder.requires_grad_(False).named_parameters():
         weight.copy_(fixed(name, *weight.shape) * (gain * weight.shape[-1] ** -0.5 if weight.ndim > 1 else 0.5))

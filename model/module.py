@@ -57,8 +57,11 @@ class LanguageModel(LightningModule):
     def _ranks(self) -> Any:
         return dist.group.WORLD if self.trainer.world_size > 1 else None
 
+    def setup(self, stage: str) -> None:
+        self.configure_model()  # Lightning's own call comes later, under a default device that trials must not meet
+
     def configure_model(self) -> None:
-        if self._configured:  # a callback may have asked for it early
+        if self._configured:
             return
         if getattr(self.trainer.precision_plugin, "scaler", None):
             raise SettingError("LanguageModel scales the loss itself. Set its compute_dtype, not the precision.")

@@ -65,7 +65,7 @@ def switch(norm: Any, name: str, device: torch.device, dtype: torch.dtype) -> No
 def prove_folding(decoder: Any) -> None:
     """Whoever reads a folded norm must apply its gain, so this trial takes a whole model: a miniature, on the CPU."""
     config = replace(decoder.config, layers=min(decoder.config.layers, 4), norm=replace(decoder.config.norm, eps=0.01))
-    with trial(TOKENS.device):
+    with trial(TOKENS.device), TOKENS.device:
         twin, sides = miniature(type(decoder), config).train(), []
         for folds in (True, False):
             for part in twin.modules():

@@ -67,7 +67,7 @@ def compare_kernel(twin: Any, kernel: Any, arguments: tuple[Any, ...], inputs: R
 def scramble(module: nn.Module, gain: float) -> dict[str, Tensor]:
     """Give every weight a value that matters, such that a product of unit inputs has the size `gain`. Returns them."""
     for weight in module.requires_grad_().parameters():
-        nn.init.normal_(weight, std=gain * weight.shape[-1] ** -0.5 if weight.ndim > 1 else 0.5)
+        weight.data.normal_(std=gain * weight.shape[-1] ** -0.5 if weight.ndim > 1 else 0.5)
     return dict(module.named_parameters())
 
 

@@ -12,8 +12,8 @@ from model.attention.backend import Backend
 from model.attention.mask import Mask
 from model.proof import Mismatch, compare, results, trial
 
-# What rounding gives, about doubled: for ordinary scores, and for ones so large that the softmax is nearly a choice.
-TOLERANCES = {torch.float32: (0.002, 0.04), torch.float16: (0.005, 0.04), torch.bfloat16: (0.02, 0.06)}
+# For ordinary scores, three or more times what rounding gives. At the cap, room for the approximate tanh's worst case.
+TOLERANCES = {torch.float32: (0.002, 0.03), torch.float16: (0.002, 0.03), torch.bfloat16: (0.01, 0.03)}
 
 
 def prove(backend: Backend, decoder: Any) -> None:

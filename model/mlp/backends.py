@@ -45,12 +45,13 @@ class Backend(NamedTuple):
     computes: str
     code: str | None = None  # module.function, imported only when it is chosen: Triton exists on Linux only
     needs: Callable[[DecoderConfig, torch.device, torch.dtype], Needs] = lambda *_: {}
-    tolerance: float = 0.015  # in half precision; about twice what rounding alone gives
+    tolerances: tuple[float, float] = (0.01, 0.01)  # on ordinary values and at the caps; bf16 rounds by 0.004
     dtype: torch.dtype = torch.float32  # to try it in, unless the caller names one
 
 
+# fp8 rounds by 0.09, and by 0.4 at the caps, where its error in a gate is as wide as the sigmoid.
 BACKENDS = {
-    "triton fp8": Backend("SiTU-GLU, with all products in fp8", "fp8.fp8_mlp", _fp8_needs, 0.3, torch.bfloat16),
+    "triton fp8": Backend("SiTU-GLU, with all products in fp8", "fp8.fp8_mlp", _fp8_needs, (0.15, 0.6), torch.bfloat16),
     "triton fused": Backend("SiTU-GLU inside its products", "fused.fused_mlp", _fused_needs, dtype=torch.bfloat16),
     "triton": Backend("SiTU-GLU as one kernel between its products", "glu.triton_mlp", _glu_needs),
     "torch": Backend("whatever layer.py says"),
@@ -85,12 +86,15 @@ def switch(mlp: Any, name: str, device: torch.device, dtype: torch.dtype | None)
         mlp.kernel = None
     with trial(device):
         twin, width = copy.deepcopy(mlp).to(device).train(), mlp.down.weight.shape[0]
-        for size in (1.5, max(mlp.gate_cap or 4.0, mlp.up_cap or 4.0)):  # ordinary values, and ones that reach the caps
+        sizes = 1.5, max(mlp.gate_cap or 4.0, mlp.up_cap or 4.0)
+        for size, tolerance in zip(sizes, backend.tolerances, strict=True):
             x, residual = torch.randn(2, 2, 32, width, device=device).to(dtype)
             gain = 1 + 0.3 * torch.randn(width, device=device)
             inputs = {"the input": x, "the norm's gain": gain, "the residual": 0.1 * residual}
             inputs = {key: value.clone().requires_grad_() for key, value in inputs.items()}
             x, gain, residual = inputs.values()
-            tolerance = 1e-4 if dtype == torch.float32 and name == "triton" else backend.tolerance
-            compare_kernel(twin, kernel, (Normed(x, gain), residual), inputs | scramble(twin, size), tolerance)
+            tolerance /= 10 if dtype == torch.float32 and name == "triton" else 1
+            inputs |= scramble(twin, size)
+            twin.down.weight.data /= size
+            compare_kernel(twin, kernel, (Normed(x, gain), residual), inputs, tolerance)
     mlp.kernel = kernel

@@ -51,5 +51,4 @@ def test_an_edit_of_the_mask_far_from_the_query(monkeypatch):
 
 def test_code_with_a_size_of_its_own_gets_the_true_widths(monkeypatch):
     monkeypatch.setitem(layer.ACTIVATIONS, "fixed", lambda x: x[..., :96] * torch.linspace(0, 1, 96))
-    monkeypatch.setattr("model.mlp.layer.build_activation", lambda settings: (layer.ACTIVATIONS["fixed"], {}, 96))
-    assert len(fingerprint(config())) == 17
+    assert len(fingerprint(config(mlp={"width": 96, "activation": "fixed"}))) == 17

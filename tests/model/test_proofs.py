@@ -126,6 +126,20 @@ def test_auto_leaves_flex_for_the_compiled_reference_under_a_new_mask(monkeypatc
     assert computes_the_plain_model(decoder)
 
 
+def test_the_trials_do_not_depend_on_the_default_device():
+    decoder = Decoder(config(attention={"softcap": None} | select("sdpa/math")))
+    with torch.device("meta"):
+        assert not decoder.prepare(CPU, torch.float32).left
+        assert LinearCrossEntropy().prepare(CPU, torch.float32, decoder) == "torch (chunked)"
+
+
+@pytest.mark.kernel
+def test_fp8_passes_its_trial(device, gpu_rounding):
+    mlp = Decoder(config(2, 32)).blocks[0].mlp.to(device)
+    mlp.use("triton fp8", dtype=torch.bfloat16 if device == CUDA else torch.float32)
+    assert mlp.kernel.__name__ == "fp8_mlp"
+
+
 def test_a_backend_that_a_command_chose_gives_way(monkeypatch):
     wrap(monkeypatch, "model.attention.sdpa.SDPA.attend_biased", too_large)
     decoder = Decoder(config(attention={"softcap": None} | select("sdpa/math")))
