@@ -14,7 +14,7 @@ from capstan.resume import TOKENIZER
 from capstan.run.checkpoint_io import goes_on_after, list_checkpoints, read_newest_checkpoint
 from capstan.run.code import check_code, foreign_targets
 from capstan.run.folder import RunFolder
-from capstan.text import flatten, text_override
+from capstan.text import escape, flatten, text_override
 from data import TextDataModule, Tokenizer
 from model import DecoderConfig
 from model.module import LanguageModel
@@ -199,8 +199,8 @@ def _check_length(run: RunFolder, checkpoint: Mapping[str, Any], steps: int) -> 
 def _starts_again(folder: Path, config: Mapping[str, Any]) -> bool:
     """Whether logs in `folder` would be from this very start, cut short before its first checkpoint."""
     resume, written = config["resume"], folder / "config.yaml"
-    earlier = OmegaConf.select(OmegaConf.load(written), "resume") if resume and written.is_file() else None
-    return resume is not None and resume in ("auto", earlier)
+    line = OmegaConf.to_yaml(escape({"resume": resume})).encode()  # as the run wrote it. The file may be anything.
+    return resume == "auto" or bool(resume and written.is_file() and b"\n" + line in written.read_bytes())
 
 
 def _require_no_run(folder: Path, logs_count: bool = True) -> None:

@@ -67,6 +67,8 @@ def test_a_requeued_job_that_began_from_another_run_goes_on_in_its_own_folder(ru
     script = "resume=auto", f"resume={runner.train_until(3, 'old')}"
     with pytest.raises(RuntimeError, match="a planted bug"):
         runner.train("new", *script, meddle("Crash", step=6))
+    with pytest.raises(Refusal, match="already holds a run"):
+        runner.train("new", f"resume={runner.train_until(2, 'other')}")
     for step in (7, 14):
         runner.train_until(step, "new", *script)
     assert_identical(runner.train("new", *script), runner.train("unbroken"))
@@ -82,6 +84,13 @@ def test_only_srun_counts_as_having_started_the_ranks(monkeypatch, step, started
         monkeypatch.setenv(f"SLURM_{key}", value) if value else monkeypatch.delenv(f"SLURM_{key}", raising=False)
     trainer = {"precision": 32, "accelerator": "cpu", "devices": 2, "num_nodes": 1}
     assert type(choose_hardware(trainer).environment) is started_by
+
+
+def test_tasks_without_a_count_for_each_node_are_refused(runner, monkeypatch):
+    for key, value in {"NTASKS": "4", "NNODES": "2", "STEP_ID": "0"}.items():
+        monkeypatch.setenv(f"SLURM_{key}", value)
+    with pytest.raises(Refusal, match="--ntasks-per-node=2"):
+        runner.train("run")
 
 
 def test_ranks_that_gloo_cannot_join_are_told_which_variable_to_set(runner):

@@ -102,6 +102,7 @@ def test_a_nan_in_one_shard_makes_every_rank_skip_and_a_resume_is_exact(runner):
     assert_identical(runner.folder / "branch", run)
 
 
+@pytest.mark.slow
 def test_a_sharded_run_starts_from_another_and_takes_a_sampled_softmax_and_stock_callbacks(runner, capsys):
     """On one rank, since the softmax's sample depends on the rank."""
     settings = *COMMON, "optim.name=muon", "loss.sampled_softmax=256", "trainer.validate_at_start=true"
