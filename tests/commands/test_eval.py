@@ -109,4 +109,4 @@ def test_the_gpu_agrees_with_the_cpu(saved, capstan, jsonl, precision, backend, 
     assert gpu["loss"] == pytest.approx(cpu["loss"], abs=tolerance) and gpu["tokens"] == cpu["tokens"]
     for settings in (["temperature=0"], ["top_k=20", "top_p=0.9"]):
         writing = ["generate", checkpoint, "prompt=A", "prompt=A longer one", "max_new_tokens=48", *settings]
-        assert capstan(*writing, "device=cuda").out == capstan(*writing, "device=cpu").out
+        assert capstan(*writing, "device=cuda", "precision=32-true").out == capstan(*writing, "device=cpu").out

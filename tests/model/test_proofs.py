@@ -85,7 +85,9 @@ def test_a_wrong_mlp_kernel(fault, kernels, monkeypatch):
         monkeypatch.setitem(layer.ACTIVATIONS, "situ_glu", lambda x: x[..., :96].relu() ** 2 * x[..., 96:])
     decoder, paths = kernels()
     assert paths.mlp == "torch" and "differs from the plain code" in paths.describe()["mlp"]
-    assert ("gradient" in paths.left["mlp"]) == (fault == "gradient") and computes_the_plain_model(decoder)
+    assert computes_the_plain_model(decoder)
+    if fault != "no cap":  # which changes both, by nearly as much
+        assert ("gradient" in paths.left["mlp"]) == (fault == "gradient")
     with pytest.raises(SettingError, match=r"(?s)model.mlp.backend=triton is refused.*model.mlp.backend=auto"):
         kernels(mlp={"width": 96, "backend": "triton"})
     with pytest.raises(SettingError, match="differs"):

@@ -120,7 +120,8 @@ class Strict(Callback):
             torch.compiler.set_stance("fail_on_recompile")
             self.forbid_syncs(trainer.global_step + 1 < trainer.max_steps)
             self.watched += 1
-            trainer.logger.log_metrics({"seen/strict_steps": self.watched})
+            for logger in trainer.loggers:
+                logger.log_metrics({"seen/strict_steps": self.watched})
 
     def forbid_syncs(self, forbid):
         if torch.cuda.is_available():

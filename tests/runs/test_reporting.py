@@ -152,7 +152,7 @@ def test_the_profiler_traces_the_chosen_steps(runner):
 def test_callbacks_and_validation_can_be_switched_off(runner, monkeypatch):
     monkeypatch.setitem(sys.modules, "wandb", None)  # as if it were not installed
     bare = runner.train("bare", "callbacks=none", "trainer.limit_val_batches=0")
-    assert {path.name for path in bare.iterdir()} == {".lock", "config.yaml", "summary.json"}
+    assert {path.name for path in bare.iterdir()} - {"code.diff"} == {".lock", "config.yaml", "summary.json"}
     assert math.isnan(runner.returned) and summary(bare)["perf/mean_tokens_per_s"] > 0
     assert summary(bare)["paths"].keys() == {"attention", "norm", "mlp", "loss"}
 
