@@ -106,7 +106,7 @@ def llama_names(config: DecoderConfig) -> dict[str, dict[str, tuple[int, ...]]]:
 
 def to_llama_weights(config: DecoderConfig, weights: Mapping[str, Tensor]) -> dict[str, Tensor]:
     """Llama's norms hold the whole gain, and the decoder's hold it less 1."""
-    result = {}
+    result: dict[str, Tensor] = {}
     for ours, parts in llama_names(config).items():
         weight = weights[ours] + 1 if weights[ours].ndim == 1 else weights[ours]
         result |= dict(zip(parts, weight.split([shape[0] for shape in parts.values()]), strict=True))
