@@ -40,6 +40,7 @@ class Archive:
     def __init__(self, path: str, cache_dir: Path) -> None:
         self.path, self.is_zip = path, suffix_of(path) == ".zip"
         self.limit = max(SMALL_BYTES, MAX_EXPANSION * stamp(path)[0])
+        self._expanded = 0
         memo = Memo(cache_dir, str(Path(path).absolute()), stamp(path))
         if (listed := memo.read()) is None:
             try:
@@ -70,11 +71,21 @@ class Archive:
         for number, info in enumerate(self._zip.infolist()):
             if not info.is_dir() and info.external_attr >> 28 != 0o12:  # nor a symbolic link
                 with self._zip.open(info) as content:
-                    yield Member(number, _tidy(info.filename), info.file_size, is_binary(content.read(HEAD_BYTES)))
+                    yield Member(number, _tidy(info.filename), info.file_size, self._is_binary(content))
 
     def _list_tar(self) -> Iterator[Member]:
         for number, info, content in self._tar_files():
-            yield Member(number, _tidy(info.name), info.size, is_binary(content.read(HEAD_BYTES)))
+            yield Member(number, _tidy(info.name), info.size, self._is_binary(content))
+
+    def _is_binary(self, content: IO[bytes]) -> bool:
+        """A member that is itself compressed is read through, since no header says how far it expands."""
+        packed: Any = io.BufferedReader(_Forward(content))
+        stream = decompressed(packed)
+        head = stream.read(HEAD_BYTES)
+        while stream is not packed and (chunk := stream.read(1 << 20)):
+            self._expanded += len(chunk)
+            self._check_size(self._expanded)
+        return is_binary(head)
 
     def _tar_files(self) -> Generator[tuple[int, tarfile.TarInfo, IO[bytes]], None, None]:
         with Path(self.path).open("rb") as file:

@@ -9,6 +9,7 @@ from data.errors import DataError
 
 Message = dict[str, str]
 
+UNLEARNED = "unlearned"  # marks a message on its way to a `Conversation`
 ROLES = {
     **dict.fromkeys(("system", "developer"), "system"),
     **dict.fromkeys(("user", "human"), "user"),
@@ -35,12 +36,16 @@ def _string(value: Any, name: str) -> str:
     return value
 
 
+def _parsed(value: Any) -> Any:
+    """In a table, a list is a cell of JSON."""
+    try:
+        return json.loads(value, strict=False) if isinstance(value, str) else value
+    except (ValueError, RecursionError):
+        return None
+
+
 def _turns(value: Any, name: str) -> list[Message]:
-    if isinstance(value, str):  # a cell of a table
-        try:
-            value = json.loads(value, strict=False)
-        except (ValueError, RecursionError):
-            value = None
+    value = _parsed(value)
     if not isinstance(value, list) or not all(isinstance(turn, dict) for turn in value):
         raise DataError(f"{name} is not a list of messages")
     messages = []
@@ -53,6 +58,8 @@ def _turns(value: Any, name: str) -> list[Message]:
         if turn.get("tool_calls"):
             raise DataError(f"message {number} has tool_calls. Write them into its content")
         messages.append({"role": known, "content": _string(turn.get(content), f"the {content} of message {number}")})
+        if turn.get("weight") == 0:
+            messages[-1][UNLEARNED] = ""
     return messages
 
 
@@ -78,7 +85,15 @@ def _completion(row: Mapping[str, Any]) -> tuple[list[Message], list[Message]]:
 def _alpaca(row: Mapping[str, Any]) -> tuple[list[Message], list[Message]]:
     parts = _string(row["instruction"], "instruction"), _string(row.get("input") or "", "input")
     question = {"role": "user", "content": "\n\n".join(part for part in parts if part.strip())}
-    return [question], [{"role": "assistant", "content": _string(row["output"], "output")}]
+    pairs = _parsed(row.get("history") or [])
+    if not isinstance(pairs, list) or not all(isinstance(pair, list) and len(pair) == 2 for pair in pairs):
+        raise DataError("history is not a list of [question, answer]")
+    earlier = [
+        {"role": role, "content": _string(text, "a turn of history")}
+        for pair in pairs
+        for role, text in zip(("user", "assistant"), pair, strict=True)
+    ]
+    return [*earlier, question], [{"role": "assistant", "content": _string(row["output"], "output")}]
 
 
 FORMS: dict[tuple[str, ...], Callable[[Mapping[str, Any]], tuple[list[Message], list[Message]]]] = {
@@ -87,7 +102,7 @@ FORMS: dict[tuple[str, ...], Callable[[Mapping[str, Any]], tuple[list[Message], 
     ("prompt", "completion"): _completion,
     ("instruction", "output"): _alpaca,
 }
-FIELDS = {"system", "input", *(name for names in FORMS for name in names)}
+FIELDS = {"system", "input", "history", *(name for names in FORMS for name in names)}
 
 
 def conversation_fields(names: Collection[str]) -> list[str]:
@@ -113,5 +128,6 @@ def read_conversation(row: Mapping[str, Any], where: str) -> Conversation | Data
     answers = [n for n, message in enumerate(messages) if n >= max(1, len(context)) and message["role"] == "assistant"]
     if not answers:
         return DataError(f"{where}: the conversation has no answer of the assistant.")
-    answers = [n for n in answers if messages[n]["content"].strip()]
+    unlearned = [message.pop(UNLEARNED, None) is not None for message in messages]
+    answers = [n for n in answers if messages[n]["content"].strip() and not unlearned[n]]
     return Conversation(messages, answers, where) if answers else None

@@ -2,6 +2,7 @@
 
 import sys
 from collections.abc import Callable
+from functools import cache
 from types import SimpleNamespace
 from typing import Any
 
@@ -18,6 +19,11 @@ class DataError(ValueError):
 def say(message: str) -> None:
     """Write a line of progress. Standard output is kept for results."""
     print(message, file=sys.stderr, flush=True)
+
+
+@cache  # a file may be opened more than once
+def say_once(message: str) -> None:
+    say(message)
 
 
 def first_line(error: BaseException) -> str:

@@ -18,6 +18,7 @@ from data.cache import cache_folder
 from data.errors import DataError, say
 from data.readers import FORMATS, format_of, suffix_of
 from data.records import ReadSettings
+from data.splits import WORDS
 from data.streams import BYTE_ORDER_MARKS as BYTE_ORDER_MARKS
 from data.streams import COMPRESSED, HEAD_BYTES, READ_ERRORS, decoded, decompressed, is_binary
 
@@ -25,7 +26,9 @@ __all__ = ["COMPRESSED", "FORMATS", "READ_ERRORS", "Listing", "decoded", "decomp
 
 HIDDEN = (".", "__MACOSX")
 # Files that describe the data and are not part of it.
-NOTES = re.compile(r"readme.*|(licen[cs]e|copying)([-.].*)?")
+NOTES = re.compile(
+    r"(README|LICEN[CS]E|COPYING|(SHA\d+|MD5)SUMS)([-_.].*)?|(?i:(readme|licen[cs]e|copying)([-_]\w\w)*(\.(txt|md|rst))?)"
+)
 METADATA = re.compile(
     r"(dataset_(info|infos|dict)|config|state|meta(data)?|croissant|tokenizer(_config)?|special_tokens_map)\.json"
 )
@@ -98,7 +101,8 @@ class Listing:
             splits = json.loads(Path(name, "dataset_dict.json").read_bytes())["splits"]
             if split not in splits:
                 raise DataError(f"{name} has the splits {', '.join(splits)}, and no {split}. Give one split's folder.")
-            wanted = [split]
+            told_apart = self.settings.split and not self.first_rules  # by their folders' names, as other files are
+            wanted = [each for each in splits if each == split or (told_apart and each in WORDS)]
         elif {"state.json", "dataset_info.json"} <= entries.keys():
             wanted = [file["filename"] for file in json.loads(Path(name, "state.json").read_bytes())["_data_files"]]
         for child in wanted:
@@ -195,8 +199,8 @@ class Listing:
 
 
 def _describes(file: str) -> bool:
-    name = os.path.basename(file).lower()
-    return bool(METADATA.fullmatch(name) or (NOTES.fullmatch(name) and format_of(name) in (None, "text")))
+    name = os.path.basename(file)
+    return bool(METADATA.fullmatch(name.lower()) or (NOTES.fullmatch(name) and format_of(name) in (None, "text")))
 
 
 def _head(file: str) -> bytes:

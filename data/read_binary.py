@@ -95,7 +95,7 @@ def read_ids(file: DataFile, vocab_size: int, end_of_text: int, indexed: bool) -
             dtype, expected = _read_npy_header(stream, file.name)
         dtype = dtype or _widest_type(head)
         ends = np.empty(0, int) if lengths is None else np.cumsum(lengths)
-        size, largest, has_ends = 0, 0, indexed
+        size, largest, has_ends, finals = 0, 0, False, set()
         while chunk := stream.read(SHARD_CHUNK_BYTES):
             ids = np.frombuffer(chunk, dtype, count=len(chunk) // dtype.itemsize)
             if len(wrong := ids[(ids < 0) | (ids >= vocab_size)]):
@@ -106,13 +106,19 @@ def read_ids(file: DataFile, vocab_size: int, end_of_text: int, indexed: bool) -
             first, size = size // dtype.itemsize, size + len(chunk)
             largest, has_ends = max(largest, int(ids.max(initial=0))), has_ends or end_of_text in ids
             inside = ends[slice(*ends.searchsorted([first, first + len(ids)], side="right"))]
+            finals.update(np.unique(ids[inside - first - 1])[:2].tolist())
             yield np.insert(ids.astype("<u2" if vocab_size <= 1 << 16 else "<u4"), inside - first, end_of_text)
     if size % dtype.itemsize or expected not in (None, size // dtype.itemsize):
         wanted = "a whole number" if expected is None else f"{expected:,}"
         raise DataError(
             f"{file.name} is truncated or damaged: its {size:,} bytes are not {wanted} of {dtype.name} ids."
         )
-    if size and not has_ends:
+    if indexed and not has_ends and len(finals) == 1 < len(ends):
+        say(
+            f"Warning: every document of {file.name} ends in the id {finals.pop()}, and end-of-text is {end_of_text}. "
+            "Check that data.tokenizer made it."
+        )
+    elif size and not has_ends and not indexed:
         if largest < 256 and vocab_size > 1024:  # as from a vocabulary of characters
             raise DataError(
                 f"{file.name} is not a GPT-2 token shard, and its ids do not fit the tokenizer: all are below 256, "

@@ -10,7 +10,7 @@ from typing import IO, Any
 
 from data import records
 from data.conversations import conversation_fields
-from data.errors import DataError, first_line
+from data.errors import DataError, first_line, say_once
 from data.records import ReadSettings, Record, as_record, matching_fields, needed_fields, not_text, row_record, too_long
 from data.streams import READ_ERRORS
 
@@ -192,10 +192,16 @@ def quotes_are_text(file: TextFile, settings: ReadSettings) -> bool:
         if row is None and not taken:
             return votes > 0
         if any('"' in line for line in taken):
-            whole = [line.count("\t") == len(names) - 1 for line in taken if line.strip()]
+            whole = [_is_row(line, taken[0], "\t", len(names)) for line in taken if line.strip()]
             swallows = len(whole) > 1 and len(names) > 1
             doubled = bool(row) and '\t"' in "\t" + taken[0] and '""' in taken[0].replace('\t""\t', "")
             votes += swallows * sum(whole[1:]) - 2 * whole.count(False) - doubled - ('"\t"' in taken[0])
+
+
+def _is_row(line: str, first: str, delimiter: str, columns: int) -> bool:
+    """Whether `line` has all cells, and starts as the row `first` does: with a number, with nothing, or otherwise."""
+    starts = (each.partition(delimiter)[0] for each in (line, first))
+    return line.count(delimiter) == columns - 1 and len({(start.isdigit(), not start) for start in starts}) == 1
 
 
 def read_table(file: TextFile, settings: ReadSettings, usual_delimiter: str, quoted: bool = True) -> Iterator[Record]:
@@ -222,6 +228,10 @@ def read_table(file: TextFile, settings: ReadSettings, usual_delimiter: str, quo
             continue
         if row is None:
             return
+        if file.line > first and row[0].isdigit() and len(names) > 1:
+            inside = delimiter.join(row).split("\n")[1:]
+            if all(_is_row(line, row[0], delimiter, len(names)) for line in inside):
+                say_once(f"Warning: {file.name} has a quoted cell whose lines look like rows. Check for a stray quote.")
         if not "".join(row).strip():
             if len(row) > 1 or row == [""]:  # empty cells are counted; a blank line is no row at all
                 yield None
@@ -258,7 +268,9 @@ def read_plain(file: TextFile, settings: ReadSettings) -> Iterator[Record]:
 
     def separates(line: str) -> bool:
         if END_OF_TEXT in line and settings.rules > 1:
-            return line.lstrip("\ufeff").strip() == END_OF_TEXT
+            if line.lstrip("\ufeff").strip() == END_OF_TEXT:
+                return True
+            say_once(f"Warning: {END_OF_TEXT} ends a document only on a line of its own. Elsewhere it is text.")
         return not whole and line.isspace()
 
     for between, lines in groupby(file.lines(drop="") if whole else file.lines(), separates):

@@ -4,10 +4,10 @@ import io
 import os
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
-from functools import cache, partial
+from functools import partial
 from typing import Any, NamedTuple
 
-from data.errors import say
+from data.errors import say_once
 from data.read_binary import read_columns, read_ids
 from data.read_text import END_OF_TEXT, TextFile, quotes_are_text, read_json, read_plain, read_table
 from data.records import DataFile, ReadSettings, Record
@@ -29,16 +29,11 @@ def _text(
         yield from read(text, settings, **more)
 
 
-@cache  # a file may be opened more than once
-def _say_once(message: str) -> None:
-    say(message)
-
-
 def _tsv(file: DataFile, settings: ReadSettings) -> Iterator[Record]:
     with open_text(file, settings) as text:
         unquoted = settings.rules > 1 and quotes_are_text(text, settings)
     if unquoted:
-        _say_once(f"{file.name} is not quoted as CSV is, so its quotes are text. data.format=csv overrules that.")
+        say_once(f"{file.name} does not look quoted as CSV is, so its quotes are text. data.format=csv overrules that.")
     yield from _text(read_table, file, settings, usual_delimiter="\t", quoted=not unquoted)
 
 

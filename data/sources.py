@@ -146,16 +146,7 @@ class LocalSource(Source):
         with reading(self.label):
             self.listing = listing = Listing(str(path), settings, cache_dir or cache_folder(None))
             if settings.split and settings.rules > 1:
-                splits = name_splits(listing.files, [settings.split, also])
-                chosen = choose_split(splits, settings.split, self.label)
-                if also and (others := splits.get(usual_name(also), chosen)) is not chosen:
-                    self.beside = copy.copy(self)
-                    self.beside.label = f"{self.label} ({usual_name(also)} split)"
-                    self.beside._take(others)
-                for split, files in splits.items():
-                    if files is not chosen and not (self.beside and files is others):
-                        listing.left_out[f"of the {split} split" if split else "of no split"] = files
-                listing.files = chosen
+                self._choose_split(settings.split, also)
             if isinstance(validation, LocalSource):
                 held = {validation.listing.real[file] for file in validation.files}
                 listing.leave_out("for validation", lambda file: listing.real[file] in held, unless_all=True)
@@ -165,6 +156,27 @@ class LocalSource(Source):
                 listing.leave_out("an array beside other data", lambda file: suffix_of(file) == ".npy")
             self._take(listing.files)
         listing.report()
+
+    def _choose_split(self, wanted: str, also: str | None) -> None:
+        listing = self.listing
+        splits, ignored = name_splits(listing.files, [wanted, also], any_text=self.settings.format == "text")
+        listing.files = chosen = choose_split(splits, wanted, self.label)
+        others = chosen
+        if also and (also != "validation" or also in splits):  # only the default may be missing
+            others = choose_split(splits, also, self.label)
+        if also and others is not chosen:
+            self.beside = copy.copy(self)
+            self.beside.label = f"{self.label} ({usual_name(also)} split)"
+            self.beside._take(others)
+        for split, files in splits.items():
+            if files is not chosen and files is not others:
+                listing.left_out[f"of the {split} split" if split else "of no split"] = files
+        if usual_name(wanted) != "train":
+            return
+        if doubtful := [file for file in chosen if ignored.get(file, "train") != "train"]:
+            say(f"{len(doubtful):,} file(s) such as {doubtful[0]} are not taken for a split, and so are trained on.")
+        if unnamed := listing.left_out.get("of no split"):
+            say(f"Warning: {unnamed[0]} names no split, beside files that do. To train on it, put `train` in its name.")
 
     def _take(self, files: list[str]) -> None:
         self.files, members = files, self.listing.members

@@ -12,7 +12,7 @@ import tokenizers
 
 from data import DataError, TextDataModule, Tokenizer, load_tokenizer
 from data.chat import BUILT_IN_TEMPLATE, Chat
-from data.conversations import Conversation
+from data.conversations import Conversation, read_conversation
 from data.corpus import Corpus
 from tests.data.helpers import jsonl, prose, store_of, write
 
@@ -55,6 +55,13 @@ def learned(tokenizer, messages):
     (ids,) = Chat(tokenizer).encode_answers([Conversation(messages, answers, "")])
     assert [max(token, ~token) for token in ids.tolist()] == Chat(tokenizer).encode(messages)
     return tokenizer.decode(ids[ids >= 0])
+
+
+def test_history_and_a_turn_of_weight_0_are_read_and_not_learned():
+    messages = turns("Who?", "Me.", "Why?", "So.")
+    weighted = {"messages": [message | {"weight": n // 2} for n, message in enumerate(messages)]}
+    for row in (weighted, {"instruction": "Why?", "output": "So.", "history": [["Who?", "Me."]]}):
+        assert read_conversation(row, "here") == Conversation(messages, [3], "here")
 
 
 def test_every_form_in_every_format_gives_the_same_store(tmp_path, cache):

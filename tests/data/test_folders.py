@@ -54,10 +54,26 @@ def sides(tmp_path, cache):
         ("contest.jsonl|interval.jsonl|trainer.jsonl", ["contest.jsonl|interval.jsonl|trainer.jsonl"]),
         ("extra.jsonl|train.jsonl", ["extra.jsonl|train.jsonl"]),
         ("test-0.jsonl|test-1.jsonl", ["test-0.jsonl|test-1.jsonl"]),
+        ("a.jsonl|training/train.jsonl|training/test.jsonl", ["training/train.jsonl"]),
+        ("a.txt|b.txt|c.txt|p.train.txt|p.test.txt", ["a.txt|b.txt|c.txt|p.train.txt"]),
+        ("split=train/a.jsonl|split=test/a.jsonl", ["split=train/a.jsonl"]),
+        ("trainset.jsonl|devset.jsonl|testset.jsonl", ["trainset.jsonl", "devset.jsonl"]),
     ],
 )
 def test_names_give_the_splits(sides, names, expected):
     assert sides(names) == expected
+
+
+def test_code_is_divided_only_if_every_file_names_a_split(sides, capsys):
+    assert sides("a/test.en|a/train.en", "a", format="text") == ["a/train.en"]
+    code = "b/dev-needs.json|b/eval.py|b/license.py|b/main.py|b/test_model.py|b/train.py"
+    assert sides(code, "b", format="text") == [code.replace("b/dev-needs.json", own_name("b/dev-needs.json").strip())]
+    assert "3 file(s) such as" in capsys.readouterr().err
+
+
+def test_a_file_that_is_dropped_for_its_lack_of_a_split_gets_a_warning(sides, capsys):
+    assert sides("corpus.jsonl|train_extra.jsonl|val.jsonl") == ["train_extra.jsonl", "val.jsonl"]
+    assert "corpus.jsonl names no split" in capsys.readouterr().err
 
 
 def test_the_settings_choose_among_splits(sides, tmp_path, capsys):
@@ -70,8 +86,9 @@ def test_the_settings_choose_among_splits(sides, tmp_path, capsys):
     assert sides(names, split="test") == ["test.jsonl", "val.jsonl"]
     assert sides(names, split=None) == [names]
     assert sides("train_sft.jsonl", split="train_sft") == ["train_sft.jsonl", "val.jsonl"]
-    with pytest.raises(DataError, match="test, train, validation, and no holdout"):
-        sides(names, split="holdout")
+    for key in ("split", "valid_split"):
+        with pytest.raises(DataError, match="test, train, validation, and no holdout"):
+            sides(names, **{key: "holdout"})
 
 
 @pytest.mark.slow
@@ -84,7 +101,7 @@ def test_the_words_are_those_of_datasets():
 
 def test_what_describes_the_data_is_left_out(sides):
     assert sides("README.md") == ["README.md"]
-    assert sides("a.txt|LICENSE.txt|sub/readme.txt") == ["a.txt"]
+    assert sides("a.txt|LICENSE.txt|LICENSE_DATA.txt|SHA256SUMS.txt|sub/readme.txt") == ["a.txt"]
     tables = "dataset_info.json|dataset_infos.json|config.json|license_plates.jsonl"
     assert sides(tables) == ["a.txt|license_plates.jsonl"]
     assert sides("vectors.npy") == ["a.txt|license_plates.jsonl"]
@@ -168,9 +185,10 @@ def test_a_large_tar_is_streamed_in_its_own_order(tmp_path, cache, monkeypatch):
 
 
 @pytest.mark.parametrize("name", ["a.zip", "a.tgz"])
-def test_an_archive_that_expands_too_far_is_refused_unread(tmp_path, cache, monkeypatch, name):
+@pytest.mark.parametrize("member", ["a.txt", "a.txt.gz"])
+def test_an_archive_that_expands_too_far_is_refused_unread(tmp_path, cache, monkeypatch, name, member):
     monkeypatch.setattr(archives, "SMALL_BYTES", 1 << 20)
-    path = archive(tmp_path / name, {"a.txt": "a" * (8 << 20)})
+    path = archive(tmp_path / name, {member: (gzip.compress if member.endswith("gz") else bytes)(b"a" * (8 << 20))})
     began = time.process_time()
     with pytest.raises(DataError, match="expands past the limit"):
         store_of(path, cache)

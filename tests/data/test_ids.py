@@ -53,6 +53,13 @@ def test_ids_give_the_store_of_their_text(tmp_path, cache, bpe_file, documents, 
     assert "leaving out" not in capsys.readouterr().err
 
 
+def test_megatron_documents_with_another_end_of_text_get_a_warning(tmp_path, cache, bpe_file, capsys):
+    for name, content in megatron([[5, 6, 2], [7, 2], [9, 8, 2]], "<u2", 8).items():
+        write(tmp_path / name, content)
+    store_of(tmp_path, cache, tokenizer=bpe_file)
+    assert "ends in the id 2, and end-of-text is 0" in capsys.readouterr().err
+
+
 def test_a_folder_of_nanogpt(tmp_path, cache, bpe_file, capsys):
     for name, ids in {"train.bin": [299, 298, 297], "val.bin": [296, 295], "input.txt": [97]}.items():
         write(tmp_path / name, np.array(ids, "<u2").tobytes())

@@ -16,6 +16,8 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from data import DataError, read_text, records
+from data.corpus import Corpus
+from data.errors import say_once
 from data.records import ReadSettings
 from tests.data.helpers import jsonl, prose, store_of, texts_of, write
 
@@ -138,6 +140,8 @@ def test_save_to_disk(tmp_path, cache):
     assert texts_of(store_of(tmp_path, cache).documents()) == TEXTS
     assert texts_of(store_of(tmp_path, cache, split="test").documents()) == ["t"]
     assert texts_of(store_of(tmp_path / "test", cache).documents()) == ["t"]
+    stores = Corpus(str(tmp_path), valid_split="test", cache_dir=cache).stores()
+    assert [texts_of(store.documents()) for store in stores] == [TEXTS, ["t"]]
     with pytest.raises(DataError, match="train, test, and no dev"):
         store_of(tmp_path, cache, split="dev")
 
@@ -238,11 +242,27 @@ def test_in_a_tsv_without_quoting_quotes_are_text(read, texts, layout):
 
 
 @pytest.mark.parametrize(
-    "texts", [["two\nlines", "b"], ['"Hush," she said', "b"], ['a "table"\nx\ty', "p\nq"], ["a\tb"]]
+    "texts",
+    [
+        ["f() {\n\ta\n\tb"],
+        ["Cast\nANNA:\tYes.\nBOB:\tNo."],
+        ["two\nlines", "b"],
+        ['"Hush," she said', "b"],
+        ['a "table"\nx\ty', "p\nq"],
+        ["a\tb"],
+    ],
 )
 def test_a_properly_quoted_tsv_stays_quoted(read, texts):
     assert read("a.tsv", table(texts, "\t")) == texts
     assert read("all.tsv", '"id"\t"text"\n"1"\t"x\ny\tz"\n"2"\t"b"\n') == ["x\ny\tz", "b"]
+
+
+def test_what_may_have_merged_documents_gets_a_warning(read, capsys):
+    assert len(read("a.csv", 'id,text\n0,"opens\n1,x\n2,he is 6"\n3,y\n')) == 2
+    assert "stray quote" in capsys.readouterr().err
+    assert len(read("b.csv", table(["two\nlines, here"]))) == 1 and "Warning" not in capsys.readouterr().err
+    say_once.cache_clear()
+    assert len(read("a.txt", "one.<|endoftext|>\ntwo.")) == 1 and "a line of its own" in capsys.readouterr().err
 
 
 def test_dots_lead_into_nested_fields(read):
