@@ -43,7 +43,8 @@ def main(arguments: list[str]) -> None:
         raise Refusal("format=gguf needs the gguf package. Install Capstan's `gguf` extra, or: pip install gguf")
     try:
         if out.exists() and (is_file or not out.is_dir() or any(out.iterdir())):
-            raise Refusal(f"{out} is in use, and export overwrites nothing. Set out to a new or empty folder.")
+            free = "a new file" if is_file else "a new or empty folder"
+            raise Refusal(f"{out} is in use, and export overwrites nothing. Set out to {free}.")
         trained = _load(options)
         if is_file or format == "gguf":
             _write_gguf(trained, out := out if is_file else out / "model.gguf")

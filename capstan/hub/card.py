@@ -40,6 +40,7 @@ OWN_CODE = """\
 It needs Transformers 5. The code that `trust_remote_code` allows is in this folder: the model begins in
 `decoder.py`, and `modeling_capstan.py` wraps it."""
 OPENING = "The tokenizer puts the end-of-text token before each text, as training did."
+RIGHT_FOR_A_LOSS = 'It pads on the left, for `generate`. For a loss with `labels`, pass `padding_side="right"`.'
 PLAIN_NAMES = """\
 A special token's name inside a text is ordinary text: to end a document, append `tokenizer.eos_token_id` to its ids."""
 PADDING = """\
@@ -67,6 +68,7 @@ def model_card(trained: Trained, stock: bool = False) -> str:
     notes = {
         OWN_CODE: not stock,
         OPENING: trained.opening == [trained.tokenizer.end_of_text],
+        RIGHT_FOR_A_LOSS: stock,
         PLAIN_NAMES: trained.tokenizer.chat_template is None,
         PADDING: config.padded_vocab_size > config.vocab_size,
     }

@@ -4,6 +4,10 @@
 total_tokens: null
 epochs: ${unless_set:${total_tokens},3}
 
+model:
+  attention:
+    document_mask: true # experiment=llama pretrains without it
+
 data:
   valid_fraction: 0.02
   packing: best_fit
