@@ -47,7 +47,7 @@ class Benchmarks(RunCallback):
         due = trainer.at_last_step or (self.every_n_steps and trainer.global_step % self.every_n_steps == 0)
         if not (self._tasks and due):
             return
-        trainer.paused, decoder, data = True, trainer.module.whole_decoder(), trainer.datamodule
+        trainer.paused, decoder, data = True, trainer.validated_decoder(), trainer.datamodule
         if not trainer.is_global_zero:
             return
         from capstan.harness import HarnessModel, run_tasks, task_metrics

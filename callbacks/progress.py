@@ -45,6 +45,8 @@ class ProgressBar(RunCallback):
             self._show(self._bar.start)
 
     def on_row(self, trainer: RunTrainer, row: Row) -> None:
+        if trainer.progress_bar_callback:  # one of Lightning's has taken its place
+            return
         if (loss := row.get("train/loss")) is not None:
             sampled = "sampled " * ("train/sampled_softmax" in row)
             self._status = f"{sampled}loss {loss:.4f} (smoothed {self._smoothed.add(loss):.4f})"

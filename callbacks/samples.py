@@ -64,7 +64,7 @@ class Samples(RunCallback):
         due = trainer.at_last_step or (self.every_n_steps and step % self.every_n_steps == 0)
         if not (due and self.prompts):
             return
-        trainer.paused, decoder = True, trainer.module.whole_decoder()
+        trainer.paused, decoder = True, trainer.validated_decoder()
         if not trainer.is_global_zero:
             return
         weights = decoder.state_dict()

@@ -5,7 +5,7 @@ import logging
 import warnings
 from collections.abc import Mapping, Sequence
 from pathlib import Path
-from typing import Any
+from typing import Annotated, Any
 
 import hydra
 from lightning.pytorch import Callback, Trainer
@@ -25,7 +25,7 @@ from capstan.scaled import describe_derived
 from data import TextDataModule, Tokenizer
 from losses import LinearCrossEntropy
 from model.optim import OptimConfig
-from model.settings import Count
+from model.settings import Count, Rule
 
 __all__ = ["Hardware", "build_data", "build_loss", "build_trainer", "choose_hardware"]
 
@@ -92,6 +92,9 @@ def build_trainer(
         raise Refusal(f"trainer.{key} does not apply here. {_NOT_FOR_TRAINER[key]}")
     settings = dict(config["trainer"])
     require("trainer.validate_at_start", at_start := settings.pop("validate_at_start", False), bool)
+    require(
+        "trainer.max_time", settings.get("max_time"), Annotated[str | dict | None, Rule("DD:HH:MM:SS or {hours:4}")]
+    )
     _check_keys("trainer", settings, Trainer)
     arguments = _build_each("trainer", settings)
     if at_start and not run.resumed:
@@ -198,6 +201,7 @@ def _hush_lightning() -> None:
     """Its tips (more workers, an unused GPU, cloud loggers) would bury the run's own summary. Its callbacks speak."""
     for name in ("lightning.pytorch", "lightning.fabric"):
         logging.getLogger(name).setLevel(logging.WARNING)
+    logging.getLogger("lightning").propagate = False  # it has a handler of its own, beside Hydra's
     for name in ("lightning.pytorch.callbacks", "lightning.pytorch.profilers"):
         logging.getLogger(name).setLevel(logging.INFO)
     warnings.filterwarnings("ignore", category=PossibleUserWarning)

@@ -6,15 +6,13 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
-from omegaconf import OmegaConf
-
 from capstan.published import is_published, read_weights
 from capstan.refusal import Refusal, require_integer, say
 from capstan.resume import TOKENIZER
 from capstan.run.checkpoint_io import goes_on_after, list_checkpoints, read_newest_checkpoint
 from capstan.run.code import check_code, foreign_targets
-from capstan.run.folder import RunFolder
-from capstan.text import escape, flatten, text_override
+from capstan.run.folder import FILES, RunFolder, as_yaml, require_idle
+from capstan.text import flatten, text_override
 from data import TextDataModule, Tokenizer
 from model import DecoderConfig
 from model.module import LanguageModel
@@ -69,6 +67,9 @@ class Start:
                 )
             if record["valid_data"] != data.valid_identity():
                 self.run.notes.append("The validation set has changed, so earlier validation losses do not compare.")
+        masked = self.run.config["model"]["attention"]["document_mask"]
+        if not masked and any(rows.documents.store.conversations for rows in data.sources):
+            self.run.notes.append("Warning: conversations see each other. Set model.attention.document_mask=true.")
         state = self.init_from and self.init_from["capstan"]["tokenizer"]
         if self.init_from and state and Tokenizer.from_state(state).fingerprint != data.tokenizer.fingerprint:
             theirs = self.init_from["capstan"]["config"]["data"]["tokenizer"]
@@ -116,6 +117,8 @@ def find_start(config: dict[str, Any], steps: int | None, timestamped: bool) -> 
     folder = None if config["run_dir"] is None else Path(str(config["run_dir"])).expanduser()
     if folder is not None and folder.exists() and not folder.is_dir():
         raise Refusal(f"run_dir={folder} is a file. Name a folder.")
+    if folder is not None:
+        _require_data_elsewhere(folder, config["data"])
     restart = resume == "auto"
     if restart:
         if folder is None:
@@ -155,6 +158,8 @@ def _resume(source: Path, folder: Path | None, config: dict[str, Any], timestamp
     ours = path.parent.name == "checkpoints" and not path.parent.parent.name.startswith("version_")  # ModelCheckpoint's
     home = path.parent.parent if ours else None
     branch = bool(home and goes_on_after(home, step))
+    if home and branch and (source.is_dir() or source.name == "last.ckpt"):
+        require_idle(home)  # a live run has saved since its newest checkpoint was read
     if folder is None and not branch:
         folder = home
     in_place = bool(folder and home and folder.resolve() == home.resolve())
@@ -169,7 +174,21 @@ def _resume(source: Path, folder: Path | None, config: dict[str, Any], timestamp
     run = RunFolder(folder, config, unique=timestamped and not in_place)
     run.resumed, run.resumed_from, run.earlier_folder, run.branch = checkpoint, path, home, branch
     run.notes += _code_changes(checkpoint, config)
+    if branch:
+        run.notes.append(f"{home} went on past step {step}, so this is a branch of it.")
+    if in_place and _was_edited(run.path / "config.yaml", checkpoint["capstan"]["config"]):
+        run.edited = ["config.yaml"]
+        run.notes.append("A resume takes its settings from the checkpoint and the command line, not from config.yaml.")
     return run
+
+
+def _was_edited(file: Path, config: dict[str, Any]) -> bool:
+    """Each start writes its own `resume` and `run_dir` there, also one that saves nothing."""
+
+    def lines(text: bytes) -> list[bytes]:
+        return [line for line in text.splitlines() if not line.startswith((b"resume:", b"run_dir:"))]
+
+    return file.is_file() and lines(file.read_bytes()) != lines(as_yaml(config).encode())
 
 
 def _check_length(run: RunFolder, checkpoint: Mapping[str, Any], steps: int) -> None:
@@ -199,8 +218,16 @@ def _check_length(run: RunFolder, checkpoint: Mapping[str, Any], steps: int) -> 
 def _starts_again(folder: Path, config: Mapping[str, Any]) -> bool:
     """Whether logs in `folder` would be from this very start, cut short before its first checkpoint."""
     resume, written = config["resume"], folder / "config.yaml"
-    line = OmegaConf.to_yaml(escape({"resume": resume})).encode()  # as the run wrote it. The file may be anything.
+    line = as_yaml({"resume": resume}).encode()  # as the run wrote it. The file may be anything.
     return resume == "auto" or bool(resume and written.is_file() and b"\n" + line in written.read_bytes())
+
+
+def _require_data_elsewhere(folder: Path, setting: Any) -> None:
+    if isinstance(setting, Mapping | list):
+        for each in setting.values() if isinstance(setting, Mapping) else setting:
+            _require_data_elsewhere(folder, each)
+    elif Path(str(setting)).name in FILES and Path(setting).expanduser().parent.resolve() == folder.resolve():
+        raise Refusal(f"A run in {folder} writes its own {Path(setting).name} there. Choose another run_dir.")
 
 
 def _require_no_run(folder: Path, logs_count: bool = True) -> None:

@@ -88,7 +88,8 @@ def goes_on_after(folder: Path, step: int) -> bool:
     for path in (path for path in list_checkpoints(folder) if (step_of(path) or math.inf) > step):
         with suppress(CheckpointError):
             checkpoint = _read(path, verify=False)
-            if checkpoint["global_step"] > step and not _abandoned(path, checkpoint) and _read(path):
+            reached = step_of(path) or checkpoint["global_step"]  # the name holds even if `cp` wrote through a link
+            if reached > step and not _abandoned(path, checkpoint) and _read(path):
                 return True
     return False
 
@@ -104,6 +105,8 @@ def _candidates(source: Path) -> list[Path]:
         raise CheckpointError(f"{source} does not exist. Name a run folder or a .ckpt file.")
     paths = list_checkpoints(source) if source.is_dir() else [source]
     if not paths:
+        if other := max(source.glob("checkpoints/*.ckpt"), default=None):
+            raise CheckpointError(f"{source} holds no checkpoint of the run's own. Name a file, such as {other}.")
         raise CheckpointError(f"{source} holds no checkpoint. Name a run folder with checkpoints/, or a .ckpt file.")
     return paths
 

@@ -23,7 +23,7 @@ from capstan.text import escape, flatten, text_override
 from data.batches import split_step
 from model.flops import count_parameters, sequence_flops
 
-_FILES = ("config.yaml", "tokenizer.json", "summary.json", "metrics.jsonl", "samples.jsonl", "loss.png")
+FILES = ("config.yaml", "summary.json", "metrics.jsonl", "samples.jsonl", "loss.png")
 
 
 class RunFolder:
@@ -45,6 +45,7 @@ class RunFolder:
         self.resumed: dict[str, Any] | None = None  # the checkpoint, until Lightning has taken it
         self.resumed_from: Path | None = None
         self.earlier_folder: Path | None = None  # of the run that it came from
+        self.edited: list[str] = []  # files there that are no longer as the checkpoint has them
         self.branch = False  # that run went on past it
         self.first_step = 0  # steps done before this process
         self.saved_step = 0  # of the newest checkpoint
@@ -103,23 +104,18 @@ class RunFolder:
                 break
             except FileExistsError:
                 self.path = self.path.with_name(f"{stem}-{attempt}")
-        # A POSIX lock ends with its process however that dies, and the loader's workers do not inherit it.
         self._lock = (self.path / ".lock").open("w")
-        try:
-            fcntl.lockf(self._lock, fcntl.LOCK_EX | fcntl.LOCK_NB)
-        except OSError as error:
-            if error.errno in (errno.EACCES, errno.EAGAIN):
-                raise Refusal(
-                    f"Another process is training in {self.path}. Stop it, or choose another run_dir."
-                ) from None
+        if not _lock(self._lock, fcntl.LOCK_EX):
             self.notes.append("This file system has no locks, so nothing keeps a second process out of this folder.")
 
     def open(self, trainer: Any) -> None:
-        for name in () if self.in_place else _FILES:
+        tokenizer = trainer.datamodule.tokenizer.state().get("json")
+        in_the_way = [*FILES, "tokenizer.json"] if tokenizer else FILES
+        for name in self.edited if self.in_place else in_the_way:
             if (self.path / name).is_file() and (self.path / name).stat().st_size:
                 self.notes.append(f"The {name} that was in this folder is now {set_aside(self.path / name).name}.")
-        self.write("config.yaml", OmegaConf.to_yaml(escape(self.config)))
-        if tokenizer := trainer.datamodule.tokenizer.state().get("json"):
+        self.write("config.yaml", as_yaml(self.config))
+        if tokenizer:
             self.write("tokenizer.json", tokenizer)
         write_diff(self.path)
         self.is_open = True
@@ -189,6 +185,27 @@ class RunFolder:
             where = [text_override("resume", self.resumed_from)]
         kept = [argument for argument in self.command if not argument.startswith(("run_dir=", "resume="))]
         return f"To resume from step {self.saved_step}:\n  {shlex.join([*kept, *where])}"
+
+
+def as_yaml(config: dict[str, Any]) -> str:
+    return OmegaConf.to_yaml(escape(config))
+
+
+def require_idle(folder: Path) -> None:
+    with suppress(FileNotFoundError), (folder / ".lock").open() as file:
+        _lock(file, fcntl.LOCK_SH)
+
+
+def _lock(file: IO[str], kind: int) -> bool:
+    """False without locks. A POSIX lock ends with its process, and the loader's workers do not inherit it."""
+    try:
+        fcntl.lockf(file, kind | fcntl.LOCK_NB)
+    except OSError as error:
+        if error.errno in (errno.EACCES, errno.EAGAIN):
+            folder = Path(file.name).parent
+            raise Refusal(f"Another process is training in {folder}. Stop it, or choose another run_dir.") from None
+        return False
+    return True
 
 
 def costs(trainer: Any, step: int) -> dict[str, float]:

@@ -7,6 +7,7 @@ from typing import Any
 
 import torch
 from lightning.pytorch import Trainer
+from lightning.pytorch.callbacks import WeightAveraging
 from lightning.pytorch.loops import _TrainingEpochLoop
 from lightning.pytorch.strategies import DDPStrategy, ModelParallelStrategy, Strategy
 from torch.nn.parallel import DistributedDataParallel
@@ -39,6 +40,13 @@ class StepTrainer(Trainer):
         loop = self.fit_loop.epoch_loop
         progress = loop.manual_optimization.optim_step_progress.total
         progress.ready = progress.completed = loop._batches_that_stepped = step
+
+    def validated_decoder(self) -> Any:
+        """The whole decoder as checkpoints have it, which may be an average. Every rank must call this."""
+        for callback in self.callbacks:  # type: ignore[attr-defined]
+            if isinstance(callback, WeightAveraging) and callback._average_model is not None:
+                return callback._average_model.module.decoder
+        return self.lightning_module.whole_decoder()  # type: ignore[operator]
 
     def set_root_dir(self, path: str) -> None:
         self._default_root_dir = path

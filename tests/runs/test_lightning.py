@@ -93,8 +93,8 @@ def test_the_timer_stops_the_run(runner):
 def test_a_stock_progress_bar_shows_the_steps_and_the_losses(runner, capsys, monkeypatch, name):
     monkeypatch.setenv("COLUMNS", "200")
     run = runner.train("run", *SHORT, stock(name, "leave:true"))
-    shown = capsys.readouterr().out
-    assert "6/6" in shown and "train/loss" in shown
+    shown, ours = capsys.readouterr()
+    assert "6/6" in shown and "train/loss" in shown and "step 6/6" not in ours
     assert float(re.findall(r"val/loss[:=] ?([\d.]+)", shown)[-1]) == pytest.approx(summary(run)["val/loss"], abs=0.01)
 
 
@@ -107,6 +107,15 @@ def test_weight_averaging_saves_and_validates_the_mean_and_resumes_exactly(runne
     assert summary(averaged)["val/loss"] > summary(plain)["val/loss"]  # this early, the mean lags
     runner.train_until(4, "resumed", *SHORT, stock("WeightAveraging"))
     assert_identical(runner.train("resumed", *SHORT, stock("WeightAveraging"), "resume=auto"), averaged)
+
+
+def test_samples_come_from_the_averaged_weights(runner, capsys):
+    sampling = "callbacks.samples.max_new_tokens=32", "callbacks.samples.prompts=[The]"
+    run = runner.train("run", *SHORT, *sampling, "optim.lr=0.03", stock("WeightAveraging"))
+    capsys.readouterr()
+    main(["generate", f"checkpoint={run}", "prompt=The", "max_new_tokens=32", "top_k=50", "format=jsonl"])
+    sampled = json.loads((run / "samples.jsonl").read_text())
+    assert json.loads(capsys.readouterr().out)["continuation"] == sampled["continuation"]
 
 
 @pytest.mark.parametrize(

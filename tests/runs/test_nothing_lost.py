@@ -6,9 +6,9 @@ import pytest
 import torch
 
 from capstan import start
-from capstan.config import compose
+from capstan.config import compose, resolve
 from capstan.refusal import Refusal
-from capstan.run.checkpoint_io import read_checkpoint
+from capstan.run.checkpoint_io import link, read_checkpoint
 from data import TextDataModule
 from tests.runs.harness import assert_identical, column, rows
 from tests.runs.test_resume import files
@@ -67,9 +67,55 @@ def test_a_resume_deletes_checkpoints_only_when_asked_and_says_so(runner, capsys
     assert numbered(run) == [7, 8]
 
 
-def test_an_older_checkpoint_put_in_place_of_the_last_is_a_branch(runner, monkeypatch):
+def test_a_live_run_that_saves_while_it_is_read_is_not_branched(runner, monkeypatch):
+    live, read = runner.start("run", *EACH[1:], "trainer.max_steps=100000"), start.read_newest_checkpoint
+    run = runner.folder / "run"
+    live.wait_until(lambda: numbered(run))
+
+    def slowly(*arguments, **named):
+        path, checkpoint = read(*arguments, **named)
+        live.wait_until(lambda: max(numbered(run)) > checkpoint["global_step"])
+        return path, checkpoint
+
+    monkeypatch.setattr(start, "read_newest_checkpoint", slowly)
+    with pytest.raises(Refusal, match="Another process is training"):
+        start.find_start(resolve(compose([f"resume={run}"])), None, timestamped=False)
+
+
+def test_text_under_a_name_that_the_run_writes_is_left_alone(runner):
+    (run := runner.folder / "run").mkdir()
+    text = shutil.copy(runner.base["data.path"], run / "samples.jsonl")
+    for setting in (f"data.path={text}", f"data.path=[{{path:{text},weight:1}}]"):
+        with pytest.raises(Refusal, match=r"writes its own samples\.jsonl"):
+            runner.train("run", setting)
+    assert list(run.iterdir()) == [text]
+
+
+def test_an_edited_config_is_kept_and_said_to_have_no_effect(runner, capsys):
+    run = runner.train("run", *EACH)
+    for _ in range(2):
+        train(compose([f"resume={run}"]))
+    assert not (run / "config.1.yaml").exists()
+    (run / "config.yaml").write_text(edited := (run / "config.yaml").read_text().replace("steps: 6", "steps: 9"))
+    train(compose([f"resume={run}"]))
+    assert (run / "config.1.yaml").read_text() == edited and "not from config.yaml" in capsys.readouterr().err
+
+
+def test_a_time_limit_without_a_unit_is_refused(runner):
+    with pytest.raises(Refusal, match="DD:HH:MM:SS"):
+        runner.train("run", "+trainer.max_time=3600")
+
+
+@pytest.mark.parametrize("killed", [False, True])
+def test_an_older_checkpoint_copied_over_the_last_is_a_branch(runner, monkeypatch, killed):
     run = runner.train("run", *ALL_KEPT)
-    put(run / "checkpoints/step-000002.ckpt", run / "checkpoints/last.ckpt")
+    if killed:  # the newest still has two names
+        link(run / "checkpoints/last.ckpt", run / "checkpoints/step-000006.ckpt")
+        for step in (3, 4, 5):
+            (run / f"checkpoints/step-00000{step}.ckpt").unlink()
+        (run / "checkpoints/best.ckpt").unlink()
+    shutil.copy(run / "checkpoints/step-000002.ckpt", run / "checkpoints/last.ckpt")
+    assert read_checkpoint(run / "checkpoints/step-000006.ckpt")["global_step"] == (2 if killed else 6)
     before = files(run)
     with pytest.raises(Refusal, match="holds checkpoints after step 2"):
         runner.train("run", *ALL_KEPT, "resume=auto")

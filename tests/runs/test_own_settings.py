@@ -149,3 +149,10 @@ def test_a_top_level_key_of_one_s_own_is_accepted_if_it_is_used(runner):
 def test_a_name_that_looks_like_a_number_stays_as_typed(name):
     config = compose([f"{key}={name}" for key in ("run_dir", "cache_dir", "data.path", "logger.name")] + ["seed=1_0"])
     assert {config.run_dir, config.cache_dir, config.data.path, config.logger.name} == {name} and config.seed == 10
+
+
+def test_conversations_are_kept_apart_or_get_a_warning(runner, capsys):
+    assert compose(["experiment=llama", "+recipe=finetune"]).model.attention.document_mask
+    (chats := runner.folder / "chats.jsonl").write_text('{"prompt": "a", "completion": "b"}\n')
+    runner.train("run", f"data.path={chats}", "trainer.max_steps=1", "model.attention.document_mask=false")
+    assert "conversations see each other" in capsys.readouterr().err
