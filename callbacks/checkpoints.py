@@ -12,7 +12,7 @@ from rich.filesize import decimal
 from capstan.refusal import say
 from capstan.run.base import RunCallback, checked
 from capstan.run.checkpoint_io import step_of
-from capstan.run.files import copy, link, set_aside
+from capstan.run.files import link, set_aside
 from capstan.run.trainer import RunTrainer
 from model.footprint import state_memory
 from model.settings import Count, Positive
@@ -90,12 +90,6 @@ class Checkpoints(RunCallback):
             for path in self._surplus(folder):
                 path.unlink()
         trainer.save_after = time.monotonic() + self.seconds
-
-    def on_close(self, trainer: RunTrainer, exit_code: int) -> None:
-        """A rollback with `cp` writes into last.ckpt, and would reach every name of that file."""
-        last = trainer.folder.path / "checkpoints" / "last.ckpt"
-        if exit_code != 1 and last.is_file() and last.stat().st_nlink > 1:
-            copy(last, last)
 
     def _name(self, folder: Path, step: int) -> None:
         last = folder / "last.ckpt"

@@ -38,14 +38,10 @@ def link(source: Path, path: Path) -> None:
     try:
         partial.hardlink_to(source)
     except OSError:
-        copy(source, path)
+        with source.open("rb") as original, atomic_file(path) as copy:
+            shutil.copyfileobj(original, copy)
     else:
         partial.replace(path)
-
-
-def copy(source: Path, path: Path) -> None:
-    with source.open("rb") as original, atomic_file(path) as file:
-        shutil.copyfileobj(original, file, 2**24)
 
 
 def set_aside(path: Path) -> Path:

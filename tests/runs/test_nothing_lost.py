@@ -8,7 +8,7 @@ import torch
 from capstan import start
 from capstan.config import compose, resolve
 from capstan.refusal import Refusal
-from capstan.run.checkpoint_io import link, read_checkpoint
+from capstan.run.checkpoint_io import read_checkpoint
 from data import TextDataModule
 from tests.runs.harness import assert_identical, column, rows
 from tests.runs.test_resume import files
@@ -106,16 +106,12 @@ def test_a_time_limit_without_a_unit_is_refused(runner):
         runner.train("run", "+trainer.max_time=3600")
 
 
-@pytest.mark.parametrize("killed", [False, True])
-def test_an_older_checkpoint_copied_over_the_last_is_a_branch(runner, monkeypatch, killed):
+@pytest.mark.parametrize("replace", [put, shutil.copy], ids=["as a new file", "through its links"])
+def test_an_older_checkpoint_put_in_place_of_the_last_is_a_branch(runner, monkeypatch, replace):
     run = runner.train("run", *ALL_KEPT)
-    if killed:  # the newest still has two names
-        link(run / "checkpoints/last.ckpt", run / "checkpoints/step-000006.ckpt")
-        for step in (3, 4, 5):
-            (run / f"checkpoints/step-00000{step}.ckpt").unlink()
-        (run / "checkpoints/best.ckpt").unlink()
-    shutil.copy(run / "checkpoints/step-000002.ckpt", run / "checkpoints/last.ckpt")
-    assert read_checkpoint(run / "checkpoints/step-000006.ckpt")["global_step"] == (2 if killed else 6)
+    for step in (3, 4, 5):
+        (run / f"checkpoints/step-00000{step}.ckpt").unlink()
+    replace(run / "checkpoints/step-000002.ckpt", run / "checkpoints/last.ckpt")
     before = files(run)
     with pytest.raises(Refusal, match="holds checkpoints after step 2"):
         runner.train("run", *ALL_KEPT, "resume=auto")

@@ -153,6 +153,6 @@ def test_a_name_that_looks_like_a_number_stays_as_typed(name):
 
 def test_conversations_are_kept_apart_or_get_a_warning(runner, capsys):
     assert compose(["experiment=llama", "+recipe=finetune"]).model.attention.document_mask
-    (chats := runner.folder / "chats.jsonl").write_text('{"prompt": "a", "completion": "b"}\n')
+    (chats := runner.folder / "chats.jsonl").write_text('{"prompt": "a", "completion": "b"}\n' * 40)
     runner.train("run", f"data.path={chats}", "trainer.max_steps=1", "model.attention.document_mask=false")
     assert "conversations see each other" in capsys.readouterr().err
