@@ -33,6 +33,28 @@ def pytest_configure(config):
         config.add_cleanup(folder.cleanup)
 
 
+@pytest.fixture(scope="session", autouse=True)
+def quick_interpreter():
+    """Triton's interpreter patches its language at every call inside a kernel. Once a launch and module will do."""
+    if torch.cuda.is_available() or not importlib.util.find_spec("triton"):
+        return
+    from triton.runtime.interpreter import GridExecutor, InterpretedFunction
+
+    patched, launch, call = set(), GridExecutor.__call__, InterpretedFunction.__call__
+
+    def launching(kernel, *arguments, **named):
+        patched.clear()
+        return launch(kernel, *arguments, **named)
+
+    def calling(function, *arguments, **named):
+        if function.fn.__module__ in patched:
+            return function.rewrite()(*arguments, **named)
+        patched.add(function.fn.__module__)
+        return call(function, *arguments, **named)
+
+    GridExecutor.__call__, InterpretedFunction.__call__ = launching, calling
+
+
 def pytest_collection_finish(session):
     gc.freeze()  # or each full collection walks the million objects of the imported libraries
 
