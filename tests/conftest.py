@@ -1,12 +1,15 @@
 """What every test shares: no W&B traffic, and Triton's interpreter where there is no GPU."""
 
+import copy
 import gc
 import importlib.util
+import io
 import os
 import tempfile
 
 import pytest
 import torch
+import yaml
 from hypothesis import settings
 
 from tests import forks
@@ -53,6 +56,22 @@ def quick_interpreter():
         return call(function, *arguments, **named)
 
     GridExecutor.__call__, InterpretedFunction.__call__ = launching, calling
+
+
+@pytest.fixture(scope="session", autouse=True)
+def quick_configs():
+    """Hydra parses the same two dozen files for every run."""
+    parsed, load = {}, yaml.load
+
+    def load_once(stream, Loader):
+        if not isinstance(stream, io.TextIOWrapper):
+            return load(stream, Loader)
+        if (key := (stream.read(), Loader.__name__)) not in parsed:
+            stream.seek(0)
+            parsed[key] = load(stream, Loader)
+        return copy.deepcopy(parsed[key])
+
+    yaml.load = load_once
 
 
 def pytest_collection_finish(session):
