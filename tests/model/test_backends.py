@@ -195,8 +195,8 @@ def test_no_backend_ignores_a_setting(name, where):
         decoder = Decoder(config(2, 32, {"softcap": None} | changes | select(backend), init_std=0.15)).to(where)
         decoder.backend = build_backend(choose_attention(decoder.config, where, dtype), decoder.config, where, dtype)
         decoder.compute_dtype = dtype
-        with torch.no_grad():
-            return decoder(tokens, ids).float()
+        with torch.set_grad_enabled(backend == "inductor"):  # it rewrites dropout only in a graph that trains
+            return decoder(tokens, ids).detach().float()
 
     unchanged = states(name, {})
     for setting, changes in CHANGES.items():
