@@ -50,6 +50,8 @@ def with_saved_settings(cfg: DictConfig, config_name: str, overrides: Sequence[s
         files = _config_files(config_name, overrides)
         experiments = [name for name, _ in files if name.startswith("experiment/")]
         whole = "experiment" in typed or experiments != ["experiment/tiny"] or config_name != "config"
+        for key in () if whole else sorted(typed & {"depth", "tokens_per_parameter"} & saved.keys()):
+            raise Refusal(f"{key} sizes a run only as it begins. To make this one longer, give total_tokens.")
         if kept := [name for name in experiments if name in _RETUNED or not whole]:
             cfg = _inherit(fresh, saved, files, kept[-1], typed)
             if whole:
@@ -136,6 +138,8 @@ def _inherit(fresh: DictConfig, saved: dict[str, Any], files: Files, last_kept: 
     given |= {name for name in touched if _raw(cfg, f"{name}._target_") is _ABSENT}  # one that the run did not have
     for key in sorted(given):
         _set(cfg, key, _raw(fresh, key))
+    if isinstance(derived := _raw(cfg, "derived"), list):
+        _set(cfg, "derived", [key for key in derived if key not in given])
     lengths = [key for key in _LENGTH if key in given and OmegaConf.select(fresh, key) is not None]
     for key in _LENGTH[: _LENGTH.index(lengths[0])] if lengths else ():
         _set(cfg, key, None)
@@ -148,7 +152,7 @@ def _follow_the_command(cfg: DictConfig, fresh: DictConfig) -> None:
         for name in set(cfg.get(group) or ()) - set(fresh.get(group) or ()):
             del cfg[group][name]
     ours, theirs = (flatten(OmegaConf.to_container(each)) for each in (cfg, fresh))  # type: ignore[arg-type]
-    if kept := [key for key, value in theirs.items() if ours.get(key, value) != value]:
+    if kept := [key for key, value in theirs.items() if ours.get(key, value) != value and key != "derived"]:
         say(f"The run keeps the values that it began with for {', '.join(kept)}. An override changes one.")
 
 

@@ -4,7 +4,7 @@ import math
 from collections.abc import Callable, Mapping
 from typing import Any
 
-from omegaconf import DictConfig, OmegaConf
+from omegaconf import DictConfig, ListConfig, OmegaConf
 from omegaconf.errors import InterpolationResolutionError
 
 from capstan.text import flatten
@@ -77,7 +77,8 @@ def interpolate(key: str, *, _root_: DictConfig) -> Any:
     """What `${scaled:KEY}` stands for. `${scaled:derived}` lists the keys that nothing overrides."""
     if key == "derived":
         written: Any = OmegaConf.to_container(_root_)
-        return [name for name, value in flatten(written).items() if value == f"${{scaled:{name}}}" and name != key]
+        ruled = [name for name, value in flatten(written).items() if value == f"${{scaled:{name}}}" and name != key]
+        return ListConfig(ruled)
 
     def setting(name: str) -> Any:
         value = OmegaConf.select(_root_, name)
@@ -90,7 +91,8 @@ def interpolate(key: str, *, _root_: DictConfig) -> Any:
             )
         return value
 
-    return derive(key, setting)
+    value = derive(key, setting)
+    return ListConfig(value) if isinstance(value, list) else value  # `--cfg job --resolve` takes no plain list
 
 
 def at_depth(config: Mapping[str, Any], depth: int) -> Any:

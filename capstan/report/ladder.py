@@ -11,7 +11,7 @@ from typing import Any
 from capstan.config import run_length
 from capstan.refusal import Refusal
 from capstan.report.fit import COVERED, Fit, bounds, fit
-from capstan.report.runs import Run, code_differs, differing_settings, label
+from capstan.report.runs import Run, differing_settings, label, same_model
 from capstan.scaled import at_depth
 
 LEAST_DEPTHS = 3  # the law has three numbers
@@ -34,12 +34,18 @@ def find_ladders(runs: Sequence[Run], predicting: bool) -> list[Ladder]:
     """Only finished runs count. A lone depth is no ladder, unless a prediction was asked for."""
     scaled = [run for run in runs if "depth" in run.settings and run.summary["status"] == "finished"]
     usable = [run for run in scaled if all(0 < (run.figure(key) or 0) < math.inf for key in ("flops", "val/loss"))]
-    with_code = code_differs(usable)
-    groups: dict[str, list[Run]] = {}
+    groups: dict[tuple[str, int], list[Run]] = {}
+    models: dict[str, list[Run]] = {}  # for each set of settings, one run of each model that their code computes
     for run in sorted(usable, key=lambda run: run.summary["flops"]):
         shared = {key: value for key, value in run.settings.items() if key not in (*FREE, *run.derived)}
-        identity = [shared, run.summary.get("valid_data"), with_code and run.code]
-        groups.setdefault(json.dumps(identity, sort_keys=True), []).append(run)
+        identity = json.dumps([shared, run.summary.get("valid_data")], sort_keys=True)
+        known = models.setdefault(identity, [])
+        model = next(
+            (n for n, other in enumerate(known) if same_model(run, other, by="fingerprint_at_depth_3")), len(known)
+        )
+        known += [run] * (model == len(known))
+        groups.setdefault((identity, model), []).append(run)
+    with_code = len(groups) > len(models)
     chosen = [group for group in groups.values() if predicting or len(_depths(group)) > 1]
     if predicting and not chosen:
         raise Refusal("predict needs finished runs of a ladder: python train.py -m experiment=scaled depth=4,6,8")
@@ -144,6 +150,7 @@ def describe(found: dict[str, list[dict[str, Any]]]) -> str:
     for pair in found["comparisons"]:
         form = _NOT_COMPARED if "declined" in pair else _SAVING
         lines.append(form.format(**pair, saved=1 - pair.get("compute_share", 1), covered=COVERED))
+        lines[-1] += " That may be a tie." * (pair.get("compute_share_interval", [0, 0])[1] >= 1)
     return "\n".join(lines)
 
 

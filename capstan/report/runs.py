@@ -52,12 +52,12 @@ def find_runs(root: Path) -> list[Run]:
         peers = [other for other in runs if other.config.get("model") == run.config.get("model")]
         taken = {other.code for other in peers}
         own = run.code if run.code not in taken else f"{run.code} ({len(taken) + 1})"
-        runs.append(replace(run, code=next((other.code for other in peers if _same_model(run, other)), own)))
+        runs.append(replace(run, code=next((other.code for other in peers if same_model(run, other)), own)))
     return runs
 
 
-def _same_model(*runs: Run) -> bool:
-    one, other = (run.summary.get("code", {}).get("fingerprint") for run in runs)
+def same_model(*runs: Run, by: str = "fingerprint") -> bool:
+    one, other = (run.summary.get("code", {}).get(by) for run in runs)
     if one == other or not (one and other):
         return one == other
     from model.fingerprint import same_function  # imports torch, which most reports can do without

@@ -11,7 +11,9 @@ from omegaconf import OmegaConf
 from omegaconf.errors import OmegaConfBaseException
 
 from capstan.config import compose, flatten, resolve
+from capstan.refusal import Refusal
 from capstan.report.fit import fit
+from capstan.run.code import ladder_record
 from capstan.scaled import at_depth
 from model import DecoderConfig
 from model.flops import sequence_flops
@@ -21,6 +23,9 @@ ON_A_CPU = (
     *("trainer.accelerator=cpu", "trainer.precision=32-true", "model.compile=false", "model.fp8=false"),
     *("model.attention.backend=auto", "data.path=null", "data.tokenizer=bytes", "data.num_workers=0", "logger=none"),
 )
+
+
+EDITED = {"commit": "abc", "dirty": False, "fingerprint": [1.0], "fingerprint_at_depth_3": [1.0]}
 
 
 def scaled(*overrides):
@@ -165,7 +170,7 @@ def test_the_interval_allows_for_a_floor_that_only_the_smallest_run_suggests():
 
 @pytest.mark.parametrize(
     "other",
-    [{"settings": {"init_from": "idea"}}, {"code": {"commit": "abc", "dirty": False, "fingerprint": [1.0]}}],
+    [{"settings": {"init_from": "idea"}}, {"code": EDITED}],
     ids=["a setting", "the code"],
 )
 def test_two_ladders_are_compared_at_equal_loss(ladder, capstan, tmp_path, other):
@@ -176,6 +181,33 @@ def test_two_ladders_are_compared_at_equal_loss(ladder, capstan, tmp_path, other
     assert pair["compute_share"] == pytest.approx(0.5, rel=0.01) and pair["ladders"][0].startswith("Ladder 2")
     assert pair["compute_share_interval"][0] < 0.5 < pair["compute_share_interval"][1] < 0.7
     assert "saves 50% of the compute" in err and len(list(csv.DictReader(out.splitlines()))) == 6
+
+
+def test_a_ladder_leaves_out_a_depth_whose_code_was_edited_and_keeps_one_of_another_commit(
+    ladder, small_run, capstan, tmp_path
+):
+    code = json.loads((small_run / "run" / "summary.json").read_text())["code"]
+    deeper = scaled("depth=12", "model.attention.bigram_rows=512") | {"run_dir": "a ${user's} text"}
+    assert ladder_record(deeper) == {"fingerprint_at_depth_3": code["fingerprint_at_depth_3"]}
+    ladder("a", (4, 6))
+    ladder("later", (8,), code=code | {"commit": "def"})
+    ladder("edited", (10,), code=EDITED)
+    capstan("report", f"runs={tmp_path}")
+    assert [each["depths"] for each in json.loads((tmp_path / "ladder.json").read_text())["ladders"]] == [[4, 6, 8]]
+
+
+def test_what_a_resume_overrides_no_longer_counts_as_derived(small_run):
+    resume = f"resume={small_run}/run"
+    before, after = (resolve(compose([resume, *extra]))["derived"] for extra in ([], ["optim.lr=1e-3"]))
+    assert set(before) - set(after) == {"optim.lr"}
+    with pytest.raises(Refusal, match="give total_tokens"):
+        compose([resume, "+tokens_per_parameter=20"])
+
+
+def test_the_derived_values_can_be_resolved_in_place():
+    """As `--cfg job --resolve` does."""
+    OmegaConf.resolve(config := compose(["experiment=scaled", "depth=5"]))
+    assert OmegaConf.to_container(config.model) == scaled("depth=5")["model"]
 
 
 def test_what_cannot_be_fitted_or_compared_is_declined(ladder, capstan, refused, tmp_path):
