@@ -3,8 +3,9 @@
 import math
 import shutil
 import time
+from functools import partial
 from pathlib import Path
-from typing import Any
+from typing import Any, Literal
 
 from lightning.pytorch import LightningModule
 from rich.filesize import decimal
@@ -16,6 +17,8 @@ from capstan.run.files import link, set_aside
 from capstan.run.trainer import RunTrainer
 from model.footprint import state_memory
 from model.settings import Count, Positive
+
+LARGEST_IN_BACKGROUND = 4e9  # bytes. The copy takes main memory, and a larger model's steps dwarf its saves anyway
 
 
 class Checkpoints(RunCallback):
@@ -36,17 +39,21 @@ class Checkpoints(RunCallback):
         keep_last: Count = 3,
         keep_best: bool = True,
         keep_every_n_steps: Count | None = None,
+        background: Literal["auto"] | bool = "auto",
     ) -> None:
+        self.background = background
         self.every_n_steps, self.keep_every_n_steps = every_n_steps, keep_every_n_steps
         self.keep_last, self.keep_best = keep_last, keep_best
         self.seconds = math.inf if every_n_minutes is None else 60 * every_n_minutes
         self.best_loss, self.best_step = math.inf, 0
 
     def setup(self, trainer: Any, pl_module: Any, stage: str) -> None:
-        if not trainer.is_global_zero:
-            return
         run, decoder = trainer.folder, pl_module.decoder
         size = state_memory(decoder, pl_module.optim.name) - 4 * sum(p.numel() for p in decoder.parameters())
+        if self.background == "auto":
+            self.background = trainer.strategy.root_device.type == "cuda" and size <= LARGEST_IN_BACKGROUND
+        if not trainer.is_global_zero:
+            return
         permanent = trainer.max_steps // self.keep_every_n_steps if self.keep_every_n_steps else 0
         count, free = self.keep_last + self.keep_best + permanent + 1, shutil.disk_usage(run.path).free  # 1 is partial
         run.estimates["disk"] = (
@@ -62,10 +69,10 @@ class Checkpoints(RunCallback):
         trainer.save_after = time.monotonic() + self.seconds
         if trainer.is_global_zero and run.in_place:  # finish what a kill or a damaged file interrupted
             folder = run.path / "checkpoints"
-            for partial in folder.glob(".*.partial"):
-                partial.unlink()
+            for unfinished in folder.glob(".*.partial"):
+                unfinished.unlink()
             link(run.resumed_from, folder / "last.ckpt")
-            self._name(folder, run.first_step)
+            self._name(folder, run.first_step, self.best_step == run.first_step)
             for path in folder.glob("*.ckpt"):
                 if (step_of(path) or 0) > run.first_step:  # damaged, or left behind by a rollback
                     say(f"{path} is not of this run's history, and is now {set_aside(path).name}.")
@@ -78,23 +85,29 @@ class Checkpoints(RunCallback):
         if self.keep_best and trainer.validated and trainer.module.validation_metrics["val/loss"] < self.best_loss:
             self.best_loss, self.best_step = trainer.module.validation_metrics["val/loss"], step
         due = any(interval and step % interval == 0 for interval in (self.every_n_steps, self.keep_every_n_steps))
-        if not (
-            due or self.best_step == step or trainer.at_last_step or trainer.requests.signal or trainer.requests.save
-        ):
+        ending, best = trainer.at_last_step or trainer.requests.signal, self.best_step == step
+        if not (due or best or ending or trainer.requests.save):
             return
-        folder = trainer.folder.path / "checkpoints"
-        trainer.save_checkpoint(folder / "last.ckpt")
-        trainer.folder.saved_step = step
-        if trainer.is_global_zero:
-            self._name(folder, step)
-            for path in self._surplus(folder):
-                path.unlink()
+        path, saved = trainer.folder.path / "checkpoints" / "last.ckpt", partial(self._saved, trainer, step, best)
+        if self.background and trainer.is_global_zero:
+            trainer.save_in_background(path, then=saved)
+            trainer.saver.check(wait=bool(ending))
+        else:
+            trainer.save_checkpoint(path)
+            saved()
         trainer.save_after = time.monotonic() + self.seconds
 
-    def _name(self, folder: Path, step: int) -> None:
+    def _saved(self, trainer: RunTrainer, step: int, best: bool) -> None:
+        trainer.folder.saved_step, folder = step, trainer.folder.path / "checkpoints"
+        if trainer.is_global_zero:
+            self._name(folder, step, best)
+            for path in self._surplus(folder):
+                path.unlink()
+
+    def _name(self, folder: Path, step: int, best: bool) -> None:
         last = folder / "last.ckpt"
         link(last, folder / f"step-{step:06d}.ckpt")
-        if self.best_step == step:
+        if best:
             link(last, folder / "best.ckpt")
         if self.keep_every_n_steps and step % self.keep_every_n_steps == 0:
             link(last, folder / f"keep-{step:06d}.ckpt")

@@ -13,18 +13,17 @@ from typing import Any
 from lightning.pytorch import Callback, LightningDataModule, LightningModule
 from lightning.pytorch.callbacks import Checkpoint, ProgressBar, Timer
 from lightning.pytorch.loggers import Logger
-from lightning.pytorch.plugins import CheckpointIO
 from lightning.pytorch.plugins.environments import ClusterEnvironment
 from lightning.pytorch.strategies import Strategy
 
 from capstan.refusal import Refusal, say
 from capstan.run.base import RunCallback
-from capstan.run.checkpoint_io import read_checkpoint, write_checkpoint
 from capstan.run.failures import explain, require_progress
 from capstan.run.folder import RunFolder
 from capstan.run.internals import StepTrainer, timeout_of
 from capstan.run.metrics import MetricQueue, Row
 from capstan.run.ranks import Children
+from capstan.run.saver import Saver
 from capstan.run.side_jobs import SideJob
 from capstan.run.stop import StepRequests, Stopped
 from capstan.run.strategy import choose_strategy
@@ -48,7 +47,7 @@ class RunTrainer(StepTrainer):
         **arguments: Any,
     ) -> None:
         self.folder, self.metrics, self.requests = folder, MetricQueue(), StepRequests()
-        self.children, self._summaries = Children(), SideJob("summary.json")
+        self.children, self._summaries, self.saver = Children(), SideJob("summary.json"), Saver(self)
         self.save_after = math.inf  # time.monotonic() at which a checkpoint is due on rank 0's clock
         self.validated = False  # at this step
         self.paused = False  # since the last step: validation or a checkpoint took time that is not training
@@ -58,7 +57,7 @@ class RunTrainer(StepTrainer):
             strategy=choose_strategy(strategy),
             callbacks=[_Setup(), *callbacks],
             logger=[*loggers, self.metrics],
-            plugins=[_AtomicIO(self), environment],
+            plugins=[self.saver, environment],
             use_distributed_sampler=False,
             enable_checkpointing=any(isinstance(callback, Checkpoint) for callback in callbacks),
             enable_progress_bar=any(isinstance(callback, ProgressBar) for callback in callbacks),
@@ -79,6 +78,7 @@ class RunTrainer(StepTrainer):
         except Stopped:
             exit_code = 128 + self.requests.signal
         except Exception as error:
+            SideJob("the last checkpoint").call(self.saver.check, wait=True)
             if message := explain(error, self):
                 raise Refusal(message) from error
             raise
@@ -106,6 +106,7 @@ class RunTrainer(StepTrainer):
         self.requests.agree(save=self.is_global_zero and time.monotonic() >= self.save_after)
         for callback in self._hooks:
             callback.on_step_end(self)
+        self.saver.check(wait=False)
         if self.requests.signal and not self.at_last_step:
             self.deliver_rows(wait=True)
             raise Stopped
@@ -141,6 +142,14 @@ class RunTrainer(StepTrainer):
         self.paused = True
         self.deliver_rows(wait=True)  # so that metrics.jsonl is never behind a checkpoint
         super().save_checkpoint(filepath, weights_only, storage_options)
+
+    def save_in_background(self, path: Path, then: Callable[[], None]) -> None:
+        """Rank 0 may call this in place of `save_checkpoint`. Another thread writes the file, and calls `then`."""
+        self.saver.then = then
+        try:
+            self.save_checkpoint(path)
+        finally:
+            self.saver.then = None
 
     def abandon(self, reason: str) -> None:
         """From another thread, just before it ends this process."""
@@ -212,20 +221,3 @@ class _Setup(Callback):
         for timer in (callback for callback in trainer.callbacks if isinstance(callback, Timer)):
             checkpoint.get("callbacks", {}).pop(timer.state_key, None)  # each process has the whole time again
         trainer.start_at(checkpoint["global_step"])
-
-
-class _AtomicIO(CheckpointIO):
-    """Every checkpoint goes through here, also those of a ModelCheckpoint, and so gets the run's record."""
-
-    def __init__(self, trainer: RunTrainer) -> None:
-        self._trainer, self._folder = trainer, trainer.folder
-
-    def save_checkpoint(self, checkpoint: dict[str, Any], path: Any, storage_options: Any = None) -> None:
-        write_checkpoint(checkpoint | {"capstan": self._folder.record(self._trainer)}, Path(path))
-
-    def load_checkpoint(self, path: Any, map_location: Any = None, weights_only: bool | None = None) -> dict[str, Any]:
-        checkpoint, self._folder.resumed = self._folder.resumed, None  # read and checked before the trainer was built
-        return checkpoint or read_checkpoint(path)
-
-    def remove_checkpoint(self, path: Any) -> None:
-        Path(path).unlink(missing_ok=True)

@@ -32,6 +32,7 @@ checkpoints:
   keep_last: 3
   keep_best: true
   keep_every_n_steps: null
+  background: auto # write while training goes on: true, false, or auto (on a GPU, up to 4 GB)
 
 # After the checkpoint, so that a failure here cannot cost the last step.
 samples:

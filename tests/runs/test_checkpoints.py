@@ -2,6 +2,7 @@
 
 import errno
 import os
+import time
 from itertools import pairwise
 from pathlib import Path
 
@@ -9,12 +10,63 @@ import pytest
 import torch
 
 from capstan.refusal import Refusal
-from capstan.run.checkpoint_io import CheckpointError, link, read_checkpoint
+from capstan.run.checkpoint_io import CheckpointError, link, read_checkpoint, write_checkpoint
+from capstan.run.trainer import RunTrainer
 from tests.runs.harness import assert_identical, column, meddle
 
 
 def saved_steps(run):
     return {path.name: read_checkpoint(path)["global_step"] for path in (run / "checkpoints").iterdir()}
+
+
+BACKGROUND = "callbacks.checkpoints.background=true"
+
+
+@pytest.fixture
+def slow_disk(monkeypatch):
+    """Each write begins only when training has gone on, or after a second if it cannot."""
+    steps, waited = [0], []
+
+    def write(checkpoint, path):
+        deadline = time.monotonic() + 1
+        while steps[0] <= checkpoint["global_step"] and time.monotonic() < deadline:
+            time.sleep(0.005)
+        waited.append(steps[0] > checkpoint["global_step"])
+        write_checkpoint(checkpoint, path)
+
+    def end_step(trainer, original=RunTrainer.end_step):
+        steps[0] = trainer.global_step
+        original(trainer)
+
+    monkeypatch.setattr("capstan.run.saver.write_checkpoint", write)
+    monkeypatch.setattr(RunTrainer, "end_step", end_step)
+    return waited
+
+
+def test_a_checkpoint_that_is_written_while_training_goes_on_is_that_of_its_step(runner, request):
+    settings = "callbacks.checkpoints.every_n_steps=4", "trainer.max_steps=14", "callbacks.checkpoints.keep_last=9"
+    plain = runner.train("plain", *settings)
+    overlapped = request.getfixturevalue("slow_disk")
+    run = runner.train("run", *settings, BACKGROUND)
+    assert overlapped == [True, True, True, True, False] and saved_steps(run) == saved_steps(plain)
+    for name in saved_steps(run):
+        ours, theirs = (read_checkpoint(each / "checkpoints" / name) for each in (run, plain))
+        for key in ("state_dict", "optimizer_states", "gradient_guard"):
+            torch.testing.assert_close(ours[key], theirs[key], rtol=0, atol=0)
+        assert ours["capstan"]["metrics"]["train/loss"] == theirs["capstan"]["metrics"]["train/loss"]
+
+
+def test_a_crash_waits_for_the_checkpoint_that_is_being_written(runner, slow_disk):
+    with pytest.raises(RuntimeError, match="planted"):
+        runner.train("run", BACKGROUND, meddle("Crash", step=11))
+    assert saved_steps(runner.folder / "run") == {"last.ckpt": 10, "step-000010.ckpt": 10, "best.ckpt": 10}
+
+
+def test_a_full_disk_in_the_background_ends_the_run_too(runner):
+    with pytest.raises(Refusal, match=r"Could not write .*: File too large.\n.*To resume from step 10"):
+        runner.train("run", BACKGROUND, meddle("FillDisk", step=20))
+    assert saved_steps(runner.folder / "run") == {"last.ckpt": 10, "step-000010.ckpt": 10, "best.ckpt": 10}
+    assert_identical(runner.train("run", BACKGROUND, "resume=auto"), runner.train("unbroken"))
 
 
 def test_the_last_few_the_best_and_the_permanent_ones_are_kept_while_validation_worsens(runner):
