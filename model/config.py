@@ -19,6 +19,7 @@ _BY_LAYER = "or null to turn it off, or a list of those that repeats over the la
 _NOT_ARCHITECTURE = {
     *("init_std", "compile", "cuda_graph", "activation_checkpointing", "fp8", "norm.backend", "mlp.backend"),
     *("attention.backend", "attention.sdpa_backends", "attention.approx_tanh", "attention.kernel_options"),
+    "attention.fp8",
 }
 
 
@@ -46,6 +47,7 @@ class AttentionConfig(Settings):
     ] = None
     bigram_rows: Count = 131072
     output_gate: bool = False
+    fp8: Literal["auto"] | bool = "auto"
 
     def kind(self, layer: int) -> tuple[int | None, float | None]:
         """That layer's window and RoPE base. Layers of one kind share their mask, rotation and compiled code."""
@@ -142,7 +144,7 @@ class DecoderConfig(Settings):
             compile=False,
             cuda_graph=False,
             fp8=False,
-            attention=replace(self.attention, backend="reference", sdpa_backends=None, kernel_options=None),
+            attention=replace(self.attention, backend="reference", sdpa_backends=None, kernel_options=None, fp8=False),
             mlp=replace(self.mlp, backend="torch"),
             norm=replace(self.norm, backend="torch"),
         )

@@ -4,13 +4,16 @@ Checkpoints hold its answers. Nothing here may change what it returns for a rele
 """
 
 import zlib
+from collections.abc import Callable
 from dataclasses import replace
+from functools import partial
 from typing import Any
 
 import numpy as np
 import torch
 
 from model.config import DecoderConfig
+from model.proof import compare, results, trial
 
 DOCUMENT_IDS = torch.tensor([[1] * 5 + [2] * 48 + [3] * 9 + [0] * 2], device="cpu")
 TOKENS = (torch.arange(64, device="cpu")[None] ** 2 * 7 + 3) % 61
@@ -38,3 +41,13 @@ def miniature(kind: Any, config: DecoderConfig, gain: float = 1.5) -> Any:
     for name, weight in decoder.requires_grad_(False).named_parameters():
         weight.copy_(fixed(name, *weight.shape) * (gain * weight.shape[-1] ** -0.5 if weight.ndim > 1 else 0.5))
     return decoder.eval()
+
+
+def prove_same(decoder: Any, config: DecoderConfig, switch: Callable[[Any, bool], None]) -> None:
+    """Raise Mismatch unless a miniature trains alike after `switch(it, True)` and after `switch(it, False)`."""
+    with trial(TOKENS.device), TOKENS.device:
+        twin, sides = miniature(type(decoder), replace(config, layers=min(config.layers, 4))).train(), []
+        for fast in (True, False):
+            switch(twin, fast)
+            sides.append(results(partial(twin, TOKENS, DOCUMENT_IDS), dict(twin.requires_grad_().named_parameters())))
+        compare(sides[0], sides[1], 1e-4)

@@ -4,15 +4,14 @@ import copy
 import importlib.util
 import pkgutil
 from dataclasses import replace
-from functools import partial
 from typing import Any, NamedTuple
 
 import torch
 
 from model.config import DecoderConfig
 from model.hardware import triton_obstacle
-from model.miniature import DOCUMENT_IDS, TOKENS, miniature
-from model.proof import compare, compare_kernel, results, scramble, trial
+from model.miniature import prove_same
+from model.proof import compare_kernel, scramble, trial
 from model.settings import SettingError
 
 
@@ -63,13 +62,11 @@ def switch(norm: Any, name: str, device: torch.device, dtype: torch.dtype) -> No
 
 
 def prove_folding(decoder: Any) -> None:
-    """Whoever reads a folded norm must apply its gain, so this trial takes a whole model: a miniature, on the CPU."""
-    config = replace(decoder.config, layers=min(decoder.config.layers, 4), norm=replace(decoder.config.norm, eps=0.01))
-    with trial(TOKENS.device), TOKENS.device:
-        twin, sides = miniature(type(decoder), config).train(), []
-        for folds in (True, False):
-            for part in twin.modules():
-                if hasattr(part, "folds"):
-                    part.folds = folds
-            sides.append(results(partial(twin, TOKENS, DOCUMENT_IDS), dict(twin.requires_grad_().named_parameters())))
-        compare(sides[0], sides[1], 1e-4)
+    """Whoever reads a folded norm must apply its gain, so this trial takes a whole model."""
+
+    def fold(twin: Any, folds: bool) -> None:
+        for part in twin.modules():
+            if hasattr(part, "folds"):
+                part.folds = folds
+
+    prove_same(decoder, replace(decoder.config, norm=replace(decoder.config.norm, eps=0.01)), fold)

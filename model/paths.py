@@ -2,14 +2,17 @@
 
 from collections.abc import Callable
 from dataclasses import dataclass, field, replace
+from functools import partial
 from typing import Any
 
 import torch
 
 from model import norm_backends
+from model.attention import projection
 from model.attention.proof import prove
 from model.attention.score_mods import build_score_mod
 from model.attention.support import build_backend, choose_attention
+from model.compiling import compile_blocks
 from model.config import DecoderConfig
 from model.hardware import has_capability, is_nvidia, triton_obstacle
 from model.mlp import backends as mlp_backends
@@ -30,10 +33,12 @@ class Paths:
     cuda_graph: bool = False  # as far as the model can tell; the trainer has a say too
     left: dict[str, str] = field(default_factory=dict, compare=False)  # by op: the backend that it left, and why
     warning: str = ""  # about the model itself
+    projection: str = "torch"  # to q, k and v
 
     def describe(self) -> dict[str, str]:
         names = {"attention": self.attention + f" ({self.attention_note})" * bool(self.attention_note)}
-        for op, name in (("norm", self.norm), ("mlp", self.mlp)):
+        others = {"projection": self.projection} if self.projection != "torch" or "projection" in self.left else {}
+        for op, name in (others | {"norm": self.norm, "mlp": self.mlp}).items():
             names[op] = name + " (compiled)" * (self.compiled and name.startswith("torch"))
         names = {op: f"{name}; {self.left[op]}" if op in self.left else name for op, name in names.items()}
         return names | ({"warning": self.warning} if self.warning else {})
@@ -54,7 +59,8 @@ def choose_paths(config: DecoderConfig, device: torch.device, dtype: torch.dtype
         if config.attention.score_mod:
             build_score_mod(config.attention.score_mod, config.heads)
     attention, norm = choose_attention(config, device, dtype), norm_backends.choose(config, device)[0]
-    return _paths(config, device, dtype, attention, norm, mlp_backends.choose(config, device, dtype)[0], {})
+    paths = _paths(config, device, dtype, attention, norm, mlp_backends.choose(config, device, dtype)[0], {})
+    return replace(paths, projection=projection.choose(config, device, dtype, attention)[0])
 
 
 def prepare(decoder: Any, device: torch.device, dtype: torch.dtype, strict: bool) -> Paths:
@@ -95,19 +101,16 @@ def prepare(decoder: Any, device: torch.device, dtype: torch.dtype, strict: bool
 
     named = None if config.attention.backend == "auto" else f"model.attention.backend={config.attention.backend}"
     attention = settle("attention", use_attention, wanted.attention, named, "reference")
+    use_projection = partial(projection.switch, decoder, device=device, dtype=dtype)
+    projected = settle("projection", use_projection, *projection.choose(config, device, dtype, attention), "torch")
     norm = settle("norm", use_norm, *norm_backends.choose(config, device), "torch unfolded")
     mlp = settle("mlp", lambda name: use_in_all(MLP, name), *mlp_backends.choose(config, device, dtype), "torch")
     if device.type == "cuda" and config.mlp.backend == "auto" and config.mlp.activation != "situ_glu":
         left["mlp"] = "the kernels compute only situ_glu"
     decoder.compute_dtype = dtype
     if config.compile:
-        # Blocks of one kind share their graphs, so the compile does not grow with depth.
-        limits = torch._dynamo.config
-        limits.recompile_limit = max(limits.recompile_limit, 8 * len(config.kinds) * (1 + len(config.value_tables)))
-        for block in decoder.blocks:
-            block.compile(fullgraph=True, dynamic=False, options=decoder.backend.compile_options or None)
-        decoder.norm.compile(fullgraph=True, dynamic=False)
-    return replace(_paths(config, device, dtype, attention, norm, mlp, left), warning=warning)
+        compile_blocks(decoder)
+    return replace(_paths(config, device, dtype, attention, norm, mlp, left), warning=warning, projection=projected)
 
 
 def _paths(

@@ -51,7 +51,7 @@ def main(capability):
     from losses.fused import fused_head_pass
     from losses.kernel import fp8_softmax, triton_softmax_gradient
     from model import mlp_fp8, mlp_fused, mlp_triton, muon_kernel
-    from model.attention import fused, tiles
+    from model.attention import fp8, fused, tiles
     from model.config import DecoderConfig
     from model.decoding.backends import OneQuery
 
@@ -62,6 +62,9 @@ def main(capability):
     ):
         qkv, bounds = torch.empty(1, 256, 6, 128, **half, requires_grad=True), torch.empty(1, 256, dtype=torch.int32)
         fused.fused_attention(qkv, bounds, bounds, 2, 50.0, True, False, True)[0].sum().backward()
+        if capability >= 89:
+            saved = fused.fused_attention(qkv.detach(), bounds, bounds, 2, 50.0, True, False, True)
+            fp8._gradients(saved[0], qkv.detach(), bounds, bounds, *saved, 2, 50.0, True, False, True)
     hidden, logits, per_row = torch.empty(64, 4096, **half), torch.empty(64, 50304, **half), torch.empty(64)
     mlp_triton.situ_glu_backward(hidden, mlp_triton.situ_glu_forward(hidden, 4.0, 25.0), 4.0, 25.0)
     for weights in (per_row, None):

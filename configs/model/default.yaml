@@ -8,10 +8,11 @@ init_std: 0.02 # divided by sqrt(2 * layers) on the two output projections; narr
 compile: true # torch.compile, block by block
 cuda_graph: auto # replay each micro-batch as one CUDA graph: true, false, or auto (see docs/performance.md)
 activation_checkpointing: false # keep only each block's input, and compute the rest again
-fp8: false # fp8 products in the MLPs and the head
+fp8: false # fp8 products in the MLPs and the head, and see attention.fp8
 
 attention:
   backend: auto # auto (flex on CUDA, else reference), flex, triton, sdpa, inductor, reference
+  fp8: auto # the projection to q, k and v in fp8: true, false, or auto (with model.fp8, where it can)
   sdpa_backends: null # ordered list of cudnn, flash, efficient, math; null: the first three on CUDA, else math
   softcap: 50.0 # score = softcap * tanh(score / softcap)
   alibi: true

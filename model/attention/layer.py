@@ -1,5 +1,6 @@
 """The attention layer: one projection to q, k and v, a backend, and the output projection."""
 
+from collections.abc import Callable
 from typing import Any, NamedTuple
 
 import torch
@@ -41,6 +42,7 @@ class Attention(nn.Module):
         self.value_mix = nn.Parameter(torch.full((1,), 0.5)) if settings.value_residual and not is_first else None
         self.value_embedding = ValueEmbedding(config, table) if table else None
         self.output_gate = HeadGate(config.width, self.heads) if settings.output_gate else None
+        self.kernel: Callable[..., Tensor] | None = None  # for the whole layer, in training: see projection.py
 
     def project(self, x: Normed, context: Context) -> Tensor:
         """q, k and v side by side, as [rows, length, heads + 2 * key_heads, head_dim]."""
@@ -61,6 +63,8 @@ class Attention(nn.Module):
     def forward(self, x: Normed, context: Context, cache: KeyValueCache | None = None) -> tuple[Tensor, Tensor | None]:
         """The layer's output, and its values if later layers mix them into theirs."""
         backend = context.backend
+        if self.kernel is not None and cache is None and torch.is_grad_enabled():
+            return self.kernel(x.values, self.qkv.scaled_weight(x.gain), self.out.weight, backend, context.plan), None
         dropout = (self.settings.dropout or 0.0) if self.training else 0.0
         if cache is None:
             qkv = self.project(x, context)

@@ -87,27 +87,43 @@ def launch_forward(qkv: Tensor, first: Tensor, saved: Saved, shape: Shape, tile:
 
 
 def launch_grad_q(
-    qkv: Tensor, first: Tensor, saved: Saved, grad_out: Tensor, delta: Tensor, grad: Tensor, shape: Shape, tile: Tile
-) -> None:
+    qkv: Tensor, first: Tensor, saved: Saved, grad_out: Tensor, delta: Tensor, grad: Tensor, shape: Shape, tile: Tile,
+    transposed: Tensor | None = None,
+) -> None:  # fmt: skip
     length, (out, lse, furthest) = qkv.shape[1], saved
     by_query = (_tiled(x, tile.queries) for x in (out, grad_out, grad))
     grad_q_kernel[_grid(qkv, shape.heads, tile.queries)](
         *(_tiled(qkv, tile.queries), _tiled(qkv, tile.keys), *by_query, lse, delta, furthest, first, length),
+        *(transposed, None if transposed is None else transposed.shape[1], qkv.shape[3]),
         HELD=tile.held,
+        maxnreg=168 if tile.held and transposed is not None else None,  # three programs still fit a multiprocessor
         **_constants(qkv, shape, tile),
     )
 
 
 def launch_grad_kv(
-    qkv: Tensor, last: Tensor, saved: Saved, grad_out: Tensor, delta: Tensor, grad: Tensor, shape: Shape, tile: Tile
-) -> None:
+    qkv: Tensor, last: Tensor, saved: Saved, grad_out: Tensor, delta: Tensor, grad: Tensor, shape: Shape, tile: Tile,
+    transposed: Tensor | None = None,
+) -> None:  # fmt: skip
     length, (_, lse, furthest) = qkv.shape[1], saved
     constants = _constants(qkv, shape, tile)
     grad_kv_kernel[_grid(qkv, constants["KEY_HEADS"], tile.keys)](
         *(_tiled(qkv, tile.queries), _tiled(qkv, tile.keys), _tiled(grad_out, tile.queries), _tiled(grad, tile.keys)),
         *(_per_query(lse, length, tile.queries), _per_query(delta, length, tile.queries), furthest, last, length),
+        *(transposed, None if transposed is None else transposed.shape[1], qkv.shape[3]),
         **constants,
     )
+
+
+def launch_backward(
+    qkv: Tensor, first: Tensor, last: Tensor, saved: Saved, grad_out: Tensor, grad: Tensor, shape: Shape,
+    transposed: Tensor | None = None,
+) -> None:  # fmt: skip
+    """Fill `grad`, and `transposed` [channels, tokens] with the same values."""
+    qkv, grad_out, delta = qkv.contiguous(), grad_out.contiguous(), torch.empty_like(saved.lse)
+    tiles = triton_tiles(qkv.device, qkv.dtype, qkv.shape[3])
+    launch_grad_q(qkv, first, saved, grad_out, delta, grad, shape, tiles.grad_q, transposed)
+    launch_grad_kv(qkv, last, saved, grad_out, delta, grad, shape, tiles.grad_kv, transposed)
 
 
 @torch.library.custom_op("capstan::attention", mutates_args=())
@@ -126,11 +142,8 @@ def _backward(
     grad_out: Tensor, qkv: Tensor, first: Tensor, last: Tensor, out: Tensor, lse: Tensor, furthest: Tensor,
     heads: int, cap: float, alibi: bool, cap_first: bool, approx_tanh: bool,
 ) -> Tensor:  # fmt: skip
-    qkv, grad_out, shape = qkv.contiguous(), grad_out.contiguous(), Shape(heads, cap, alibi, cap_first, approx_tanh)
-    saved, grad, delta = Saved(out, lse, furthest), torch.empty_like(qkv), torch.empty_like(lse)
-    tiles = triton_tiles(qkv.device, qkv.dtype, qkv.shape[3])
-    launch_grad_q(qkv, first, saved, grad_out, delta, grad, shape, tiles.grad_q)
-    launch_grad_kv(qkv, last, saved, grad_out, delta, grad, shape, tiles.grad_kv)
+    grad, shape = qkv.new_empty(qkv.shape), Shape(heads, cap, alibi, cap_first, approx_tanh)
+    launch_backward(qkv, first, last, Saved(out, lse, furthest), grad_out, grad, shape)
     return grad
 
 
@@ -162,10 +175,14 @@ class Triton(Backend):
         first = mask.first_keys(length, length, tokens.device).expand(rows, -1).contiguous()
         return first, last_queries(first, length)
 
-    def attend(self, qkv: Tensor, plan: tuple[Tensor, Tensor], custom: ScoreMod | None, dropout: float) -> Tensor:
+    @property
+    def shape(self) -> Shape:
         settings = self.settings
         cap, cap_first = float(settings.softcap or 0), settings.order == "cap_then_alibi"
-        return triton_attention(qkv, *plan, self.heads, cap, settings.alibi, cap_first, settings.approx_tanh)[0]
+        return Shape(self.heads, cap, settings.alibi, cap_first, settings.approx_tanh)
+
+    def attend(self, qkv: Tensor, plan: tuple[Tensor, Tensor], custom: ScoreMod | None, dropout: float) -> Tensor:
+        return triton_attention(qkv, *plan, *self.shape)[0]
 
 
 Fused, fused_attention = Triton, triton_attention  # their names in earlier releases

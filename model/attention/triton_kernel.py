@@ -29,6 +29,17 @@ def _store(target, row, head, start, tile):
 
 
 @triton.jit
+def _store_gradient(target, transposed_ptr, row, head, start, length, tile, HEAD_DIM: tl.constexpr, tokens):
+    """An fp8 product sums over the innermost dimension, so the weight's gradient needs [channels, tokens] too."""
+    _store(target, row, head, start, tile)
+    if transposed_ptr is not None:
+        i, channels = start + tl.arange(0, tile.shape[0])[:, None], tl.arange(0, tile.shape[1])[None, :]
+        at = (head * HEAD_DIM + channels).to(tl.int64) * tokens + (row * length + i)
+        one = tl.minimum(length, 1).to(tl.float32)  # see glu_kernel.py
+        tl.store(transposed_ptr + at, tile * one, (i < length) & (channels < HEAD_DIM))
+
+
+@triton.jit
 def _dot(a, b, total=None):
     if b.dtype == tl.float32:
         return tl.dot(a, b, total, input_precision="ieee")
@@ -178,6 +189,7 @@ def forward_kernel(
 @triton.jit
 def grad_q_kernel(
     queries, keys, out, grad_out, grad_qkv, lse_ptr, delta_ptr, furthest_ptr, first_ptr, length,
+    transposed_ptr, tokens, HEAD_DIM: tl.constexpr,
     HEADS: tl.constexpr, KEY_HEADS: tl.constexpr, CHANNELS: tl.constexpr,
     SCALE: tl.constexpr, CAP: tl.constexpr, ALIBI: tl.constexpr, CAP_FIRST: tl.constexpr, APPROX: tl.constexpr,
     QUERIES: tl.constexpr, KEYS: tl.constexpr, HELD: tl.constexpr,
@@ -208,12 +220,13 @@ def grad_q_kernel(
         if (at < latest) | (at + KEYS > start):
             grad_scores = tl.where(_within(offsets, first - at, i - at), grad_scores, 0.0)
         grad_q = _dot(grad_scores, k, grad_q)
-    _store(grad_qkv, row, head, start, grad_q * SCALE)
+    _store_gradient(grad_qkv, transposed_ptr, row, head, start, length, grad_q * SCALE, HEAD_DIM, tokens)
 
 
 @triton.jit
 def grad_kv_kernel(
     queries, keys, grad_out, grad_qkv, lses, deltas, furthest_ptr, last_ptr, length,
+    transposed_ptr, tokens, HEAD_DIM: tl.constexpr,
     HEADS: tl.constexpr, KEY_HEADS: tl.constexpr, CHANNELS: tl.constexpr,
     SCALE: tl.constexpr, CAP: tl.constexpr, ALIBI: tl.constexpr, CAP_FIRST: tl.constexpr, APPROX: tl.constexpr,
     QUERIES: tl.constexpr, KEYS: tl.constexpr,
@@ -249,5 +262,7 @@ def grad_kv_kernel(
             grad_weights = _dot(v, upstream.T)  # made this late, it finds registers free
             grad_v = _dot(rounded, upstream, grad_v)
             grad_k = _dot(weights * (grad_weights - delta[None, :]), q, grad_k)
-    _store(grad_qkv, row, HEADS + key_head, start, grad_k * SCALE)
-    _store(grad_qkv, row, HEADS + KEY_HEADS + key_head, start, grad_v)
+    _store_gradient(grad_qkv, transposed_ptr, row, HEADS + key_head, start, length, grad_k * SCALE, HEAD_DIM, tokens)
+    _store_gradient(
+        grad_qkv, transposed_ptr, row, HEADS + KEY_HEADS + key_head, start, length, grad_v, HEAD_DIM, tokens
+    )

@@ -13,6 +13,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
+from model.attention.layer import Attention
 from model.attention.reference import Reference
 from model.attention.score_mods import ScoreMod
 from model.decoder import Decoder
@@ -47,7 +48,7 @@ def _twin(decoder: Decoder, dtype: torch.dtype) -> Decoder:
     twin = copy.deepcopy(decoder, copies | {id(decoder.backend): decoder.reference}).eval()
     twin.config, twin.compute_dtype = decoder.config.portable(), dtype
     for part in twin.modules():
-        if isinstance(part, MLP | RMSNorm):
+        if isinstance(part, Attention | MLP | RMSNorm):
             part.kernel = None
         if isinstance(part, RMSNorm):
             part.folds = False

@@ -3,7 +3,6 @@
 A separate pass to scale and cast the wide tensors costs more than fp8 gains, so their scales must be known before they
 exist, and the SiTU-GLU kernels write fp8 themselves. The activation is bounded by the product of the two caps. Its
 gradient shares the scale of the gradient that arrives, and is stored as e5m2, whose range has room on both sides.
-The narrow tensors are cast in plain PyTorch, which Inductor fuses into the kernels that make them.
 """
 
 from typing import Any
@@ -12,11 +11,11 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
+from model.fp8 import E4M3, E4M3_MAX, E5M2, product, quantize, quantize_normed
+from model.fp8 import INPUT_SCALE as INPUT_SCALE
 from model.mlp.glu import TILE, launch, triton_mlp
 from model.mlp.glu_kernel import situ_glu_backward_kernel, situ_glu_kernel
 
-E4M3, E5M2, E4M3_MAX = torch.float8_e4m3fn, torch.float8_e5m2, 448.0
-INPUT_SCALE = 8.0  # the input has RMS 1, so it is at most sqrt(width); this clips at 56
 TRANSPOSING_TILE = (64, 64, 8)
 
 
@@ -54,38 +53,26 @@ def _empty_gradients(gate_up: Tensor, *rest: object) -> tuple[Tensor, Tensor, Te
     return grad, gate_up.new_empty(both // 2, tokens, dtype=E4M3), transposed
 
 
-def _quantize(x: Tensor) -> tuple[Tensor, Tensor]:
-    """x as e4m3 values and the unit that they count in."""
-    unit = x.abs().amax(-1).amax().float().clamp(min=1e-30) / E4M3_MAX
-    return (x.float() * unit.reciprocal()).clamp(-E4M3_MAX, E4M3_MAX).to(E4M3), unit
-
-
-def _product(a: Tensor, a_unit: Tensor, b: Tensor, b_unit: Tensor, dtype: torch.dtype, fast: bool = False) -> Tensor:
-    """a @ b.T"""
-    return torch._scaled_mm(a.contiguous(), b.contiguous().T, a_unit, b_unit, out_dtype=dtype, use_fast_accum=fast)
-
-
 class _MLP(torch.autograd.Function):
     @staticmethod
     def forward(ctx: Any, x: Tensor, gate_up: Tensor, down: Tensor, gate_cap: float, up_cap: float) -> Tensor:
-        x_unit, hidden_unit = (gate_up.new_full((), unit) for unit in (1 / INPUT_SCALE, gate_cap * up_cap / E4M3_MAX))
-        x8 = (x.float() * INPUT_SCALE).clamp(-E4M3_MAX, E4M3_MAX).to(E4M3)
-        (gate_up8, gate_up_unit), (down8, down_unit) = _quantize(gate_up), _quantize(down)
-        hidden = _product(x8, x_unit, gate_up8, gate_up_unit, x.dtype, fast=True)
+        (x8, x_unit), hidden_unit = quantize_normed(x), gate_up.new_full((), gate_cap * up_cap / E4M3_MAX)
+        (gate_up8, gate_up_unit), (down8, down_unit) = quantize(gate_up), quantize(down)
+        hidden = product(x8, x_unit, gate_up8, gate_up_unit, x.dtype, fast=True)
         ctx.save_for_backward(x8, x_unit, hidden, hidden_unit, gate_up8, gate_up_unit, down8, down_unit)
         ctx.caps = gate_cap, up_cap
-        return _product(_activation(hidden, gate_cap, up_cap), hidden_unit, down8, down_unit, x.dtype, fast=True)
+        return product(_activation(hidden, gate_cap, up_cap), hidden_unit, down8, down_unit, x.dtype, fast=True)
 
     @staticmethod
     def backward(ctx: Any, grad: Tensor) -> tuple[Tensor, Tensor, Tensor, None, None]:
         x8, x_unit, hidden, hidden_unit, gate_up8, gate_up_unit, down8, down_unit = ctx.saved_tensors
-        grad8, unit = _quantize(grad)
-        in_units = _product(grad8, torch.ones_like(unit), down8.T, down_unit, grad.dtype, fast=True)
+        grad8, unit = quantize(grad)
+        in_units = product(grad8, torch.ones_like(unit), down8.T, down_unit, grad.dtype, fast=True)
         grad_hidden, activation_t, grad_hidden_t = _gradients(hidden, in_units, *ctx.caps)
         return (
-            _product(grad_hidden, unit, gate_up8.T, gate_up_unit, grad.dtype, fast=True),
-            _product(grad_hidden_t, unit, x8.T, x_unit, torch.float32),
-            _product(grad8.T, unit, activation_t, hidden_unit, torch.float32),
+            product(grad_hidden, unit, gate_up8.T, gate_up_unit, grad.dtype, fast=True),
+            product(grad_hidden_t, unit, x8.T, x_unit, torch.float32),
+            product(grad8.T, unit, activation_t, hidden_unit, torch.float32),
             None,
             None,
         )
