@@ -73,8 +73,9 @@ def main(capability):
     one_query = OneQuery(DecoderConfig(1), q.device, q.dtype)
     one_query.attend_split(q, kv, kv, torch.ones(1, 1, 1, 256, dtype=torch.bool), None, 0.0, torch.tensor([9]))
     if capability >= 89:
-        mlp_fp8._activation(hidden, 4.0, 25.0)
-        mlp_fp8._gradients(hidden, hidden[:, :2048], 4.0, 25.0)
+        with mock.patch.object(mlp_triton, "is_nvidia", return_value=True):
+            mlp_fp8._activation(hidden, 4.0, 25.0)
+            mlp_fp8._gradients(hidden, hidden[:, :2048], 4.0, 25.0)
         fp8_softmax(logits, per_row.long(), per_row, per_row, torch.empty(50304, 64, dtype=torch.float8_e5m2))
     if capability == 90:
         x, weight = torch.empty(64, 768, **half), torch.empty(4096, 768, **half)

@@ -17,7 +17,8 @@ def test_kernels_build(capability, shared_kib):
     kernels = json.loads(subprocess.check_output(command, env=environment, cwd=Path(__file__).parents[1]))
     assert max(kernel["shared"] for kernel in kernels) <= shared_kib * 1024
     assert not any(kernel["miscompiled"] for kernel in kernels)
-    approximate = {"forward", "grad_q", "grad_kv"} | ({"activation", "gradient"} if capability == 90 else set())
+    on_hopper = {"activation", "gradient", "situ_glu", "situ_glu_backward"}
+    approximate = {"forward", "grad_q", "grad_kv"} | (on_hopper if capability == 90 else set())
     assert {kernel["name"].removesuffix("_kernel") for kernel in kernels if kernel["approx"]} == approximate
 
 

@@ -7,6 +7,7 @@ import torch.nn.functional as F
 import triton
 from torch import Tensor
 
+from model.hardware import is_nvidia
 from model.mlp.glu_kernel import situ_glu_backward_kernel, situ_glu_kernel
 
 TILE = (2, 512, 4)  # rows, columns, warps
@@ -22,7 +23,8 @@ def launch(
 ) -> None:
     tokens, width, (rows, columns, warps) = len(gate_up), gate_up.shape[1] // 2, tile
     grid = (triton.cdiv(tokens, rows) * triton.cdiv(width, columns),)
-    kernel[grid](gate_up.contiguous(), *others, tokens, width, *caps, out_scale, rows, columns, num_warps=warps)
+    approx = any(x is not None and x.itemsize == 1 for x in others) and is_nvidia(gate_up.device)  # in fp8
+    kernel[grid](gate_up.contiguous(), *others, tokens, width, *caps, out_scale, rows, columns, approx, num_warps=warps)
 
 
 @torch.library.custom_op("capstan::situ_glu", mutates_args=())

@@ -1,22 +1,30 @@
 """SiTU-GLU as one Triton kernel each way. The backward kernel makes the output again, so only the input is kept.
 
-An fp8 product needs the summed dimension innermost, so in fp8 the backward kernel also writes transposed copies.
+An fp8 product needs the summed dimension innermost, so in fp8 the backward kernel also writes transposed copies. With
+so few bytes to write, the exponentials and divisions would set the pace, so fp8 takes the GPU's tanh instruction.
 """
 
 import triton
 import triton.language as tl
 
+from model.attention.triton_kernel import tanh
+
 LOG2E = tl.constexpr(1.4426950408889634)
 
 
 @triton.jit
-def _cap(x, CAP: tl.constexpr):
+def _cap(x, CAP: tl.constexpr, APPROX: tl.constexpr):
     """CAP * tanh(x / CAP) and its derivative. A cap of 0 is no cap."""
     if CAP > 0:
-        y = 1 - 2 / (tl.exp2(x * (2 * LOG2E / CAP)) + 1)
+        y = tanh(x * (1 / CAP), True) if APPROX else 1 - 2 / (tl.exp2(x * (2 * LOG2E / CAP)) + 1)
         return CAP * y, 1 - y * y
     else:
         return x, 1.0
+
+
+@triton.jit
+def _sigmoid(x, APPROX: tl.constexpr):
+    return 0.5 + 0.5 * tanh(0.5 * x, True) if APPROX else tl.sigmoid(x)
 
 
 @triton.jit
@@ -35,26 +43,26 @@ def _tile(gate_up_ptr, tokens, WIDTH: tl.constexpr, ROWS: tl.constexpr, COLUMNS:
 def situ_glu_kernel(
     gate_up_ptr, out_ptr, tokens,
     WIDTH: tl.constexpr, GATE_CAP: tl.constexpr, UP_CAP: tl.constexpr, OUT_SCALE: tl.constexpr,
-    ROWS: tl.constexpr, COLUMNS: tl.constexpr,
+    ROWS: tl.constexpr, COLUMNS: tl.constexpr, APPROX: tl.constexpr,
 ):  # fmt: skip
     rows, columns, inside, gate, up = _tile(gate_up_ptr, tokens, WIDTH, ROWS, COLUMNS)
-    capped_gate, _ = _cap(gate, GATE_CAP)
-    capped_up, _ = _cap(up, UP_CAP)
-    tl.store(out_ptr + rows * WIDTH + columns, capped_gate * tl.sigmoid(gate) * capped_up * OUT_SCALE, inside)
+    capped_gate, _ = _cap(gate, GATE_CAP, APPROX)
+    capped_up, _ = _cap(up, UP_CAP, APPROX)
+    tl.store(out_ptr + rows * WIDTH + columns, capped_gate * _sigmoid(gate, APPROX) * capped_up * OUT_SCALE, inside)
 
 
 @triton.jit
 def situ_glu_backward_kernel(
     gate_up_ptr, grad_out_ptr, grad_ptr, out_ptr, grad_transposed_ptr, tokens,
     WIDTH: tl.constexpr, GATE_CAP: tl.constexpr, UP_CAP: tl.constexpr, OUT_SCALE: tl.constexpr,
-    ROWS: tl.constexpr, COLUMNS: tl.constexpr,
+    ROWS: tl.constexpr, COLUMNS: tl.constexpr, APPROX: tl.constexpr,
 ):  # fmt: skip
     """With `grad_transposed_ptr`, the output too is written transposed."""
     rows, columns, inside, gate, up = _tile(gate_up_ptr, tokens, WIDTH, ROWS, COLUMNS)
     upstream = tl.load(grad_out_ptr + rows * WIDTH + columns, inside).to(tl.float32)
-    capped_gate, gate_slope = _cap(gate, GATE_CAP)
-    capped_up, up_slope = _cap(up, UP_CAP)
-    sigmoid = tl.sigmoid(gate)
+    capped_gate, gate_slope = _cap(gate, GATE_CAP, APPROX)
+    capped_up, up_slope = _cap(up, UP_CAP, APPROX)
+    sigmoid = _sigmoid(gate, APPROX)
     opening = capped_gate * sigmoid
     out = opening * capped_up * OUT_SCALE
     grad_gate = upstream * capped_up * (gate_slope * sigmoid + opening * (1 - sigmoid))
