@@ -34,6 +34,7 @@ LINES = {
     "small": ("small", "C2"),
     "muon": ("small with Muon and fp8", "C0"),
     "speedrun": ("speedrun", "C3"),
+    "speedrun-seed-1": ("speedrun, another seed", "C1"),
 }
 
 

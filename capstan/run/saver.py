@@ -20,6 +20,7 @@ class Saver(CheckpointIO):
         self._trainer, self._folder = trainer, trainer.folder
         self.then: Callable[[], None] | None = None
         self._writing: futures.Future[None] | None = None
+        self._copy: dict[str, Any] = {}  # held until the next, or recording a CUDA graph would unpin its memory
 
     def save_checkpoint(self, checkpoint: dict[str, Any], path: Any, storage_options: Any = None) -> None:
         self.check(wait=True)
@@ -27,12 +28,14 @@ class Saver(CheckpointIO):
         if then is None:
             return write_checkpoint(checkpoint, Path(path))
 
-        def write(copied: dict[str, Any]) -> None:
-            write_checkpoint(copied, Path(path))
+        def write() -> None:
+            write_checkpoint(self._copy, Path(path))
             then()
 
+        self._copy.clear()
+        self._copy = _in_main_memory(checkpoint, self._trainer.strategy.root_device)
         thread = futures.ThreadPoolExecutor(1, "checkpoint")
-        self._writing = thread.submit(write, _in_main_memory(checkpoint, self._trainer.strategy.root_device))
+        self._writing = thread.submit(write)
         thread.shutdown(wait=False)
 
     def check(self, wait: bool) -> None:
@@ -50,7 +53,7 @@ class Saver(CheckpointIO):
 
 
 def _in_main_memory(checkpoint: dict[str, Any], device: torch.device) -> dict[str, Any]:
-    """A copy that training cannot change. From a GPU it lies in pinned memory, which PyTorch keeps for the next."""
+    """A copy that training cannot change. From a GPU it lies in pinned memory, which is slow to get."""
     tensors = (leaf for leaf in tree_leaves(checkpoint) if isinstance(leaf, torch.Tensor))
     copies = {id(tensor): tensor.detach().to("cpu", non_blocking=tensor.is_cuda, copy=True) for tensor in tensors}
     if device.type == "cuda":

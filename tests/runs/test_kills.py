@@ -24,14 +24,18 @@ def kill_during_a_save(process, partial):
 
 @pytest.mark.timeout(1800)
 @pytest.mark.parametrize(
-    "kills, ranks", [(3, 1), pytest.param(20, 1, marks=pytest.mark.slow), pytest.param(20, 2, marks=pytest.mark.slow)]
+    "kills, ranks, background",
+    [
+        (3, 1, False),
+        *(pytest.param(20, *case, marks=pytest.mark.slow) for case in ((1, False), (1, True), (2, False), (2, True))),
+    ],
 )
-def test_a_run_killed_again_and_again_ends_identical(runner, kills, ranks):
+def test_a_run_killed_again_and_again_ends_identical(runner, kills, ranks, background):
     settings = (
         *(f"trainer.devices={ranks}", f"trainer.strategy={'fsdp2' if ranks > 1 else 'auto'}"),
         f"trainer.max_steps={kills * STEPS_PER_KILL + 40}",
         *("model.attention.dropout=0.1", "data.batch_size=3", "data.num_workers=1", "optim.name=muon"),
-        *("callbacks.checkpoints.every_n_steps=2", "resume=auto"),
+        *("callbacks.checkpoints.every_n_steps=2", f"callbacks.checkpoints.background={background}", "resume=auto"),
     )
     run, draw = runner.folder / "killed", random.Random(kills)
     partial = run / "checkpoints/.last.ckpt.partial"
