@@ -2,8 +2,8 @@
 
     python -m benchmarks.learn CORPUS [--cases ...] [--warm N] [--chart FILE]
 
-Seconds leave out the compile, which is printed beside them, and validation. The chart's curves are kept beside it as
-JSON, so that cases from one card and one corpus can be run one at a time.
+Needs a CUDA GPU. By default it trains `muon`, which is `small` with Muon and fp8, and two seeds of `speedrun`.
+`baseline` is plain PyTorch. Seconds leave out the compile, which is printed beside them, and validation.
 """
 
 import json
@@ -67,7 +67,7 @@ def update_chart(name, result, card, path):
 
 def main():
     parser = corpus_parser(__doc__)
-    parser.add_argument("--chart", type=Path)
+    parser.add_argument("--chart", type=Path, help="a PNG; its curves are kept as JSON, and later cases join them")
     options, cases = chosen_cases(parser, CASES, ("muon", "speedrun", "speedrun-seed-1"))
 
     done = 0

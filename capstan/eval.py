@@ -161,7 +161,7 @@ def _run_validation(trained: "Trained", options: dict[str, Any]) -> Texts:
     if cache_dir is None and config.get("cache_dir") and Path(config["cache_dir"], "tokens").expanduser().is_dir():
         cache_dir = config["cache_dir"]
     settings |= {"tokenizer": trained.tokenizer, "cache_dir": cache_dir, "total_tokens": planned_length(config)[1]}
-    say("Repeating the run's own validation")
+    say("Repeating the run's own validation, on the whole set")
     try:
         corpus = Corpus(**settings, seed=config["seed"], resumed=record.get("data"), training=False)
         sets = corpus.validation()

@@ -1,5 +1,6 @@
 """Decide how a run begins (fresh, resumed or from another run's weights) and in which folder."""
 
+import inspect
 from collections.abc import Iterator, Mapping
 from contextlib import contextmanager
 from dataclasses import dataclass
@@ -14,6 +15,7 @@ from capstan.run.code import check_code, foreign_targets
 from capstan.run.folder import FILES, RunFolder, as_yaml, require_idle
 from capstan.text import flatten, text_override
 from data import TextDataModule, Tokenizer
+from losses import LinearCrossEntropy
 from model import DecoderConfig
 from model.module import LanguageModel
 from model.optim import OptimConfig
@@ -211,8 +213,11 @@ def _check_length(run: RunFolder, checkpoint: Mapping[str, Any], steps: int) -> 
             f"the rate goes {'' if was is None else f'from {was:.3g} at step {step} '}to "
             f"{now.lr * now.factor(step, steps):.3g} at the next ({now.describe(steps)})."
         )
-    for group in ("optim", "loss"):
-        run.notes += [f"Changed: {change}" for change in _differences(record["config"][group], config[group], group)]
+    for group, kind in (("optim", OptimConfig), ("loss", LinearCrossEntropy)):
+        # A key that came after the checkpoint had its default.
+        began = {key: each.default for key, each in inspect.signature(kind).parameters.items() if key in config[group]}
+        changes = _differences(began | record["config"][group], config[group], group)
+        run.notes += [f"Changed: {change}" for change in changes]
 
 
 def _starts_again(folder: Path, config: Mapping[str, Any]) -> bool:

@@ -30,7 +30,8 @@ NOTES = re.compile(
     r"(README|LICEN[CS]E|COPYING|(SHA\d+|MD5)SUMS)([-_.].*)?|(?i:(readme|licen[cs]e|copying)([-_]\w\w)*(\.(txt|md|rst))?)"
 )
 METADATA = re.compile(
-    r"(dataset_(info|infos|dict)|config|state|meta(data)?|croissant|tokenizer(_config)?|special_tokens_map)\.json"
+    r"(dataset_(info|infos|dict)|config|state|meta(data)?|croissant|special_tokens_map"
+    r"|(.*[-_.])?tokenizer(_config)?)\.json"
 )
 RUN_FILES = re.compile(r"(metrics|samples|summary|config|tokenizer|eval|loss|code)\b.*|(checkpoints|wandb)/.*")
 UNKNOWN = "of an unknown type"

@@ -50,6 +50,7 @@ from choosing them."""
 
 def model_card(trained: Trained, stock: bool = False) -> str:
     config, run, metrics = trained.trained_as, trained.record["config"], trained.record.get("metrics", {})
+    sampled = " from a sampled softmax" * ("train/sampled_softmax" in metrics)
     training = {
         "optimizer steps": trained.step,
         "optimizer steps planned": trained.record.get("steps"),
@@ -57,7 +58,7 @@ def model_card(trained: Trained, stock: bool = False) -> str:
         "tokens a sequence": trained.seq_len,
         "sequences a step": run["data"].get("global_batch_size"),
         "peak learning rate": run.get("optim", {}).get("lr"),
-        "last training loss, nats per token": metrics.get("train/loss"),
+        f"last training loss{sampled}, nats per token": metrics.get("train/loss"),
         "last validation loss, nats per token": metrics.get("val/loss"),
         "last validation bits per byte": metrics.get("val/bits_per_byte"),
     }

@@ -36,6 +36,8 @@ def main(arguments: list[str]) -> None:
 
     groups, differing, with_code = group_seeds(runs), differing_settings(runs), code_differs(runs)
     print(FORMATS[options["format"]](tabulate(groups, differing, with_code)))
+    if sampled := sum("train/sampled_softmax" in run.summary for run in runs):
+        say(f"In {sampled} of {len(runs)} runs, train/loss is from a sampled softmax. Compare validation losses.")
     if with_code:
         say("Warning: some runs have the same model settings but not the same code, and are kept apart.")
     if len(sets := validation_sets(groups)) > 1:

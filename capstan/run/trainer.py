@@ -117,6 +117,8 @@ class RunTrainer(StepTrainer):
         for row in self.metrics.arrived(wait):
             for callback in self._hooks:
                 callback.complete_row(self, row)
+            for key in ("train/sampled_softmax", "train/dropped_targets"):  # a resume may have switched it off
+                self.folder.latest.pop(key, None)
             self.folder.latest |= row
             self.progress_bar_metrics.update({"train/loss": row["train/loss"]} if row["step"] else {})
             for callback in self._hooks:

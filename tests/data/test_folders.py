@@ -102,7 +102,7 @@ def test_the_words_are_those_of_datasets():
 def test_what_describes_the_data_is_left_out(sides):
     assert sides("README.md") == ["README.md"]
     assert sides("a.txt|LICENSE.txt|LICENSE_DATA.txt|SHA256SUMS.txt|sub/readme.txt") == ["a.txt"]
-    tables = "dataset_info.json|dataset_infos.json|config.json|license_plates.jsonl"
+    tables = "dataset_info.json|dataset_infos.json|config.json|gpt2-tokenizer.json|license_plates.jsonl"
     assert sides(tables) == ["a.txt|license_plates.jsonl"]
     assert sides("vectors.npy") == ["a.txt|license_plates.jsonl"]
 

@@ -83,6 +83,14 @@ def test_keys_that_an_old_checkpoint_lacks_take_their_defaults(tmp_path, monkeyp
     assert column(tmp_path / "run", "train/loss") == pytest.approx(list(expected), abs=1e-4)
 
 
+def test_a_switch_that_came_after_the_checkpoint_is_printed_when_it_is_turned_on(tmp_path, monkeypatch, capsys):
+    shutil.copytree(FIXTURE, tmp_path, dirs_exist_ok=True)
+    monkeypatch.chdir(tmp_path)
+    train(compose(["resume=step-6.ckpt", "run_dir=run", "optim.normuon=true"]))
+    changes = [line for line in capsys.readouterr().err.splitlines() if line.startswith("Changed")]
+    assert changes == ["Changed: optim.normuon was False, and is now True"]
+
+
 def test_the_released_speedrun_keeps_its_settings(tmp_path, capsys):
     checkpoint = read_checkpoint(FIXTURE / "step-6.ckpt")
     began = OmegaConf.to_container(OmegaConf.merge(checkpoint["capstan"]["config"], RELEASED))
