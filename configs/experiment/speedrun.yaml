@@ -31,7 +31,7 @@ loss:
 
 optim:
   name: muon
-  split_matrices: true # these three together also hold the attention scores at half the cap
+  split_matrices: true # these three together also hold the attention scores well under the cap
   normuon: true
   cautious_decay: true
   lr: 1.7e-3 # at width 512, 4e-3 was worse than 2.4e-3
