@@ -49,7 +49,7 @@ def fit_batch(
         with torch.device("meta"):
             recomputing = Decoder(replace(model, activation_checkpointing=True))
         if fitting:
-            advice = f"data.batch_size={fitting} fits, and trains the same run in more micro-batches."
+            advice = f"data.batch_size={fitting} fits, and keeps the global batch."
         elif need(1, recomputing) <= room:
             advice = "Set data.batch_size=auto model.activation_checkpointing=true."
         else:
