@@ -15,7 +15,7 @@ setup: $(READY) ## Build .venv with the tried versions
 $(READY): pyproject.toml constraints.txt
 	$(PYTHON) -m venv .venv
 	$(BIN)/python -m pip install --quiet --no-compile --constraint constraints.txt --editable '.[dev]'
-	$(BIN)/python -c 'import capstan.parts, wandb'
+	$(BIN)/python -c 'import capstan.config.parts, wandb'
 	touch $@
 
 train: setup ## Train `tiny` on the CPU; ARGS='...' passes overrides

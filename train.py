@@ -5,8 +5,8 @@ from collections.abc import Sequence
 import hydra
 from omegaconf import DictConfig
 
+from capstan.commands.launch import launch, run_job
 from capstan.config import planned_length, refuse_unknown_keys, resolve
-from capstan.launch import launch, run_job
 
 
 def train(cfg: DictConfig, command: Sequence[str] = ()) -> float:
@@ -17,9 +17,9 @@ def train(cfg: DictConfig, command: Sequence[str] = ()) -> float:
     # Imported here: they take seconds, and neither `--help` nor the parent of a sweep needs them.
     import torch
 
-    from capstan.fit import fit_batch
-    from capstan.parts import build_data, build_loss, build_trainer, choose_hardware
-    from capstan.start import find_start
+    from capstan.config.fit import fit_batch
+    from capstan.config.parts import build_data, build_loss, build_trainer, choose_hardware
+    from capstan.config.start import find_start
     from model import Decoder, DecoderConfig, choose_paths
     from model.module import LanguageModel
     from model.optim import OptimConfig, check_targets

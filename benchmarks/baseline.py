@@ -15,7 +15,7 @@ from torch import nn
 from torch.nn.attention.flex_attention import create_block_mask, flex_attention
 
 from benchmarks.common import batches_on_gpu, corpus_parser, packed_text
-from model.attention.tanh import approx_tanh
+from model.attention.backends.tanh import approx_tanh
 
 WIDTH, HEADS, HIDDEN, DEPTH, VOCAB = 768, 6, 2048, 12, 50304
 WARMUP_STEPS = 10

@@ -15,8 +15,8 @@ from pathlib import Path
 
 from capstan.refusal import Refusal, refusals
 from data import DataError, load_tokenizer
-from data.hub import open_source
-from data.records import ReadSettings
+from data.read.hub import open_source
+from data.read.records import ReadSettings
 
 LEAST_CHARACTERS = 1000
 

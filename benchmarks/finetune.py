@@ -24,8 +24,8 @@ from transformers import LlamaConfig, LlamaForCausalLM, Trainer, TrainerCallback
 from benchmarks.common import corpus_parser
 from capstan.config import compose, text_override
 from data import load_tokenizer
-from data.chat import Chat
-from data.packing import BestFit
+from data.chat.template import Chat
+from data.order.packing import BestFit
 from train import train
 
 SHAPE = {"hidden_size": 576, "intermediate_size": 1536, "num_attention_heads": 9, "num_key_value_heads": 3}

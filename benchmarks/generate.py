@@ -16,13 +16,13 @@ import torch
 
 sys.path.insert(0, str(Path(__file__).resolve().parents[1]))
 
+from capstan.commands.keys import DEVICE, Key, parse
 from capstan.config import compose, resolve
-from capstan.keys import DEVICE, Key, parse
+from capstan.inference.trained import choose_device, load
 from capstan.refusal import refusals
-from capstan.trained import choose_device, load
 from model import Decoder, DecoderConfig
-from model.generation import Generator, Sampling, plain_decoder
-from model.hardware import has_capability
+from model.backends.hardware import has_capability
+from model.generation.generator import Generator, Sampling, plain_decoder
 
 KEYS = {
     "checkpoint": Key("a run folder or a .ckpt file", kind="name"),

@@ -21,7 +21,7 @@ import numpy as np
 sys.path.insert(0, str(Path(__file__).resolve().parents[1]))
 
 from data import TextDataModule
-from data.store import INDEX, StoreWriter
+from data.store.tokens import INDEX, StoreWriter
 
 SHAPE = {"seq_len": 2048, "global_batch_size": 16, "batch_size": 16}
 STEPS = 2000

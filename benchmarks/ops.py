@@ -16,13 +16,13 @@ from benchmarks.baseline import capped_alibi, document_mask, plain_mlp, whole_lo
 from benchmarks.common import batches_on_gpu, corpus_parser, kernel_ms, packed_text, wall_ms
 from losses import linear_cross_entropy
 from model import DecoderConfig
-from model.attention.flex import Flex
-from model.attention.flex import flex_attention as tuned_flex_attention
+from model.attention.backends.flex import Flex
+from model.attention.backends.flex import flex_attention as tuned_flex_attention
+from model.attention.backends.triton_backend import Triton
 from model.attention.mask import Mask
-from model.attention.triton_backend import Triton
-from model.mlp.fp8 import fp8_mlp
-from model.mlp.fused import fused_mlp
-from model.mlp.glu import triton_mlp
+from model.mlp.backends.fp8 import fp8_mlp
+from model.mlp.backends.fused import fused_mlp
+from model.mlp.backends.glu import triton_mlp
 from model.norm import rms_norm
 from model.optim.muon import Muon
 
@@ -118,7 +118,7 @@ def muon():
 
 def norm():
     """Uncompiled, and so with its launches."""
-    from model.norm_fla import fla_rms_norm
+    from model.backends.norm_fla import fla_rms_norm
 
     inputs = [torch.randn(ROWS * LENGTH, WIDTH, **HALF), torch.zeros(WIDTH, device="cuda")]
     return {

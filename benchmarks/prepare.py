@@ -26,8 +26,8 @@ from tokenizers import Tokenizer
 sys.path.insert(0, str(Path(__file__).resolve().parents[1]))
 
 from data.corpus import Corpus
-from data.streams import decompressed
-from data.workers import CORES
+from data.read.streams import decompressed
+from data.tokenizer.workers import CORES
 
 
 def capstan(corpus, tokenizer, scratch):

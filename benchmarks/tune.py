@@ -1,4 +1,4 @@
-"""Time the attention kernels at each tile size, to fill the table in model/attention/tiles.py for a card.
+"""Time the attention kernels at each tile size, to fill the table in model/attention/backends/tiles.py for a card.
 
 python -m benchmarks.tune CORPUS [--head-dim 128]
 """
@@ -11,9 +11,9 @@ from triton.runtime.errors import OutOfResources
 
 from benchmarks.common import batches_on_gpu, corpus_parser, kernel_ms, packed_text
 from benchmarks.ops import HALF, LAYOUTS, LENGTH, ROWS, WIDTH
-from model.attention import triton_backend
+from model.attention.backends import triton_backend
+from model.attention.backends.tiles import SAFE, Tile
 from model.attention.mask import Mask, last_queries
-from model.attention.tiles import SAFE, Tile
 
 # (the tokens that a program owns, those that it walks over at a time, warps)
 SHAPES = [(64, 32, 4), (64, 64, 4), (128, 32, 4), (128, 32, 8), (128, 64, 8)]

@@ -3,12 +3,12 @@
 import importlib.util
 from typing import Annotated, Any
 
+from capstan.inference.scoring import Scorer
+from capstan.inference.trained import Trained
 from capstan.refusal import Refusal
 from capstan.run.base import RunCallback, require
 from capstan.run.side_jobs import side_job
 from capstan.run.trainer import RunTrainer
-from capstan.scoring import Scorer
-from capstan.trained import Trained
 from model.decoder import plain_decoder
 from model.settings import Count, Rule, Whole
 
@@ -38,7 +38,7 @@ class Benchmarks(RunCallback):
         if tasks:  # now, so that a wrong name or too many examples cost no training
             if importlib.util.find_spec("lm_eval") is None:
                 raise Refusal("callbacks.benchmarks.tasks need lm-evaluation-harness: pip install lm-eval")
-            from capstan.harness import load_tasks, set_examples
+            from capstan.inference.harness import load_tasks, set_examples
 
             self._tasks = load_tasks([tasks] if isinstance(tasks, str) else tasks)
             set_examples(self._tasks, num_fewshot)
@@ -50,7 +50,7 @@ class Benchmarks(RunCallback):
         trainer.paused, decoder, data = True, trainer.validated_decoder(), trainer.datamodule
         if not trainer.is_global_zero:
             return
-        from capstan.harness import HarnessModel, run_tasks, task_metrics
+        from capstan.inference.harness import HarnessModel, run_tasks, task_metrics
 
         twin, record = plain_decoder(decoder.config, decoder.state_dict()), {"config": trainer.folder.config}
         trained = Trained(twin, decoder.config, data.tokenizer, trainer.global_step, data.seq_len, record)

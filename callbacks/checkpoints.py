@@ -12,10 +12,10 @@ from rich.filesize import decimal
 
 from capstan.refusal import say
 from capstan.run.base import RunCallback, checked
-from capstan.run.checkpoint_io import step_of
-from capstan.run.files import link, set_aside
+from capstan.run.storage.checkpoint_io import step_of
+from capstan.run.storage.files import link, set_aside
 from capstan.run.trainer import RunTrainer
-from model.footprint import state_memory
+from model.checks.footprint import state_memory
 from model.settings import Count, Positive
 
 LARGEST_IN_BACKGROUND = 4e9  # bytes. The copy takes main memory, and a larger model's steps dwarf its saves anyway

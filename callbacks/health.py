@@ -7,9 +7,9 @@ from torch import Tensor
 
 from capstan.run.base import RunCallback, checked
 from capstan.run.side_jobs import side_job
-from model.probe import probe
+from model.backends.sharding import local, norms
+from model.checks.probe import probe
 from model.settings import Count
-from model.sharding import local, norms
 
 
 @side_job("the health check")

@@ -9,10 +9,10 @@ from typing import Any
 from lightning.pytorch import LightningModule
 
 from capstan.run.base import RunCallback
-from capstan.run.files import atomic_file
-from capstan.run.logs import append_to_log, continue_log, read_log
 from capstan.run.metrics import Row, Smoothed
 from capstan.run.side_jobs import SideJob, side_job
+from capstan.run.storage.files import atomic_file
+from capstan.run.storage.logs import append_to_log, continue_log, read_log
 from capstan.run.trainer import RunTrainer
 
 FILE = "metrics.jsonl"

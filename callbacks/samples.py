@@ -10,12 +10,12 @@ from torch import Tensor
 from callbacks.weights_and_biases import WeightsAndBiases
 from capstan.refusal import Refusal, say
 from capstan.run.base import RunCallback, require
-from capstan.run.logs import append_to_log, continue_log
 from capstan.run.side_jobs import side_job
+from capstan.run.storage.logs import append_to_log, continue_log
 from capstan.run.trainer import RunTrainer
-from data.chat import Chat
+from data.chat.template import Chat
 from model import Decoder, SettingError
-from model.generation import Generator, Sampling, continuation_text, plain_decoder
+from model.generation.generator import Generator, Sampling, continuation_text, plain_decoder
 from model.settings import Count, Rule
 
 FILE = "samples.jsonl"

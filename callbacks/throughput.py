@@ -14,7 +14,7 @@ from capstan.run.base import RunCallback
 from capstan.run.folder import costs
 from capstan.run.metrics import Row
 from capstan.run.trainer import RunTrainer
-from model.flops import peak_flops, training_flops
+from model.checks.flops import peak_flops, training_flops
 
 WARMUP_STEPS = 10
 

@@ -5,14 +5,16 @@ from importlib.util import find_spec
 from pathlib import Path
 from typing import Any
 
+import capstan.moved  # noqa: F401
+
 _PUBLIC = {
     "model": "AttentionConfig Decoder DecoderConfig MLPConfig NormConfig SettingError",
-    "model.generation": "Sampling",
+    "model.generation.generator": "Sampling",
     "model.module": "LanguageModel",
     "model.optim": "DecoderOptimizer OptimConfig",
     "losses": "LinearCrossEntropy linear_cross_entropy linear_token_logprobs",
     "data": "TextDataModule Tokenizer load_tokenizer",
-    "capstan.trained": "Trained load",
+    "capstan.inference.trained": "Trained load",
 }
 _HOMES = {name: module for module, names in _PUBLIC.items() for name in names.split()}
 __all__ = list(_HOMES)

@@ -40,7 +40,7 @@ def main(arguments: list[str] | None = None) -> None:
                 print(USAGE)
             elif command in COMMANDS:
                 use_recipe()
-                import_module(f"capstan.{command}").main(rest)
+                import_module(f"capstan.commands.{command}").main(rest)
             else:
                 raise Refusal(f"{command} is not a command. There are: {', '.join(COMMANDS)}.")
             sys.stdout.flush()

@@ -3,8 +3,9 @@
 from importlib import import_module
 from typing import TYPE_CHECKING, Any
 
+import capstan.moved  # noqa: F401
 from data.errors import DataError
-from data.tokenizer import Tokenizer, load_tokenizer
+from data.tokenizer.encoding import Tokenizer, load_tokenizer
 
 if TYPE_CHECKING:
     from data.batches import evaluation_batches, pack_sequences

@@ -8,16 +8,16 @@ import numpy as np
 import torch
 from torch.utils.data import Dataset
 
-from data.build import prepare_store
 from data.cache import cache_folder
 from data.corpus import READ_KEYS
 from data.errors import DataError, check_count
-from data.hub import open_source
-from data.packing import BestFit, Layout
-from data.records import ReadSettings
-from data.rows import Mixture, Row, SourceRows, shuffler
-from data.store import IGNORE_INDEX, Documents
-from data.tokenizer import Tokenizer
+from data.order.packing import BestFit, Layout
+from data.order.rows import Mixture, Row, SourceRows, shuffler
+from data.read.hub import open_source
+from data.read.records import ReadSettings
+from data.store.build import prepare_store
+from data.store.tokens import IGNORE_INDEX, Documents
+from data.tokenizer.encoding import Tokenizer
 
 Batch = dict[str, Any]
 

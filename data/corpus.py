@@ -13,21 +13,21 @@ from typing import Any
 import numpy as np
 from attrs.validators import ge, instance_of, lt
 
-from data import holdout
-from data.build import bad_row, prepare_store, store_folders
 from data.cache import cache_folder, key_of, locked, write_atomically, writing_to
-from data.conversations import Conversation
+from data.chat.conversations import Conversation
 from data.errors import NUMBER, DataError, check, check_choice, check_count, say
-from data.fidelity import warn_of_lost_text
-from data.holdout import Validation
-from data.packing import PACKERS
+from data.order import holdout
+from data.order.holdout import Validation
+from data.order.packing import PACKERS
+from data.order.rows import Mixture, SourceRows
 from data.parts import READ_KEYS, Part, open_parts
-from data.read_binary import NAME_THE_TOKENIZER
-from data.records import RULES
-from data.rows import Mixture, SourceRows
-from data.sources import Source
-from data.store import Documents, TokenStore, read_manifest
-from data.tokenizer import Tokenizer, load_tokenizer, local_tokenizer, train_bpe
+from data.read.binary import NAME_THE_TOKENIZER
+from data.read.records import RULES
+from data.read.sources import Source
+from data.store.build import bad_row, prepare_store, store_folders
+from data.store.fidelity import warn_of_lost_text
+from data.store.tokens import Documents, TokenStore, read_manifest
+from data.tokenizer.encoding import Tokenizer, load_tokenizer, local_tokenizer, train_bpe
 
 __all__ = ["READ_KEYS", "Corpus", "Part", "valid_identity"]
 
@@ -133,7 +133,7 @@ class Corpus:
             self._keep_commit(source)
             self._opened[key] = store = prepare_store(source, self.tokenizer, self.cache_dir, key[1])
             if store.conversations and self.tokenizer.chat_template is None:
-                from data.chat import BUILT_IN_TEMPLATE
+                from data.chat.template import BUILT_IN_TEMPLATE
 
                 self.tokenizer.chat_template = BUILT_IN_TEMPLATE  # so that checkpoints and exports carry it
         return self._opened[key]

@@ -12,9 +12,9 @@ from data.batches import Batch, ScoringBatches, TrainingSteps, split_step
 from data.corpus import Corpus, valid_identity
 from data.errors import NUMBER, DataError, check, check_count
 from data.loader import step_loader
-from data.rows import SourceRows
+from data.order.rows import SourceRows
 from data.summary import describe_run
-from data.tokenizer import Tokenizer
+from data.tokenizer.encoding import Tokenizer
 
 
 class TextDataModule(LightningDataModule):

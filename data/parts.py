@@ -9,9 +9,9 @@ from typing import Any
 from attrs.validators import gt, lt
 
 from data.errors import NUMBER, DataError, check
-from data.hub import open_source
-from data.records import ReadSettings
-from data.sources import Source
+from data.read.hub import open_source
+from data.read.records import ReadSettings
+from data.read.sources import Source
 
 READ_KEYS = tuple(field.name for field in fields(ReadSettings))
 

@@ -9,12 +9,12 @@ from pathlib import Path
 import numpy as np
 from rich.filesize import decimal
 
-from data.build import content_hash, skipped_note
 from data.corpus import Corpus
 from data.errors import DataError, say
-from data.sources import LocalSource, Source
-from data.store import Documents
-from data.tokenizer import Tokenizer
+from data.read.sources import LocalSource, Source
+from data.store.build import content_hash, skipped_note
+from data.store.tokens import Documents
+from data.tokenizer.encoding import Tokenizer
 
 MANY_EPOCHS = 10
 SHOWN_TOKENS = 2000  # of a document
@@ -52,7 +52,7 @@ def describe_run(corpus: Corpus, sequences: int) -> dict[str, str]:
 def _describe_stores(corpus: Corpus) -> dict[str, str]:
     stores, lines = list({store.folder: store for store in corpus.stores()}.values()), {}
     if lengths := [store.documents().lengths for store in stores if store.conversations]:
-        from data.chat import BUILT_IN_TEMPLATE
+        from data.chat.template import BUILT_IN_TEMPLATE
 
         template = "the built-in" if corpus.tokenizer.chat_template == BUILT_IN_TEMPLATE else "the tokenizer's"
         each = np.concatenate(lengths)

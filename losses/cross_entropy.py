@@ -11,8 +11,8 @@ from torch import Tensor, nn
 
 from losses.backends import BACKENDS, default_path
 from losses.backends import HAS_TRITON as HAS_TRITON
-from losses.chunked import head_pass
-from losses.proof import head_mismatch, mismatch
+from losses.backends.chunked import head_pass
+from losses.backends.proof import head_mismatch, mismatch
 from losses.reference import IGNORE_INDEX, Head, reference_cross_entropy, reference_token_logprobs
 from losses.sampled import GROUP_TOKENS, sample_head
 

@@ -1,9 +1,9 @@
 """The decoder and its parts. Importing this package does not import Lightning."""
 
-from model.aliases import MOVED
+from capstan.moved import MOVED
+from model.backends.paths import Paths, choose_paths
 from model.config import AttentionConfig, DecoderConfig, MLPConfig, NormConfig, SettingError
 from model.decoder import Decoder
-from model.paths import Paths, choose_paths
 
 __all__ = [
     "MOVED",

@@ -134,7 +134,7 @@ class Decoder(nn.Module):
 
         Returns the `Paths` taken. Without `strict`, a backend that the config names gives way as `auto` does.
         """
-        from model.paths import prepare
+        from model.backends.paths import prepare
 
         return prepare(self, torch.device(device), dtype, strict)
 

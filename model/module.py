@@ -14,12 +14,12 @@ from lightning.pytorch.utilities.model_helpers import is_overridden
 from torch import Tensor
 
 from model import Decoder, SettingError
-from model.cuda_graph import GraphedStep
+from model.backends.cuda_graph import GraphedStep
+from model.backends.sharding import gather, local, shard
 from model.decoder import plain_decoder
 from model.optim import DecoderOptimizer, OptimConfig
 from model.optim.guard import GradientGuard
 from model.optim.muon import muon_path
-from model.sharding import gather, local, shard
 
 
 class LanguageModel(LightningModule):

@@ -41,7 +41,7 @@ class RMSNorm(nn.Module):
 
     def use(self, path: str, device: torch.device | None = None, dtype: torch.dtype = torch.float32) -> None:
         """Switch to a backend of norm_backends.py. Raises SettingError if its kernel computes something else."""
-        from model.norm_backends import switch
+        from model.backends.norm import switch
 
         switch(self, path, device or self.weight.device, dtype)
 

@@ -27,8 +27,8 @@ from triton.backends.compiler import GPUTarget
 from triton.compiler import ASTSource
 
 from model import Decoder, DecoderConfig
-from model.attention import tiles
-from model.attention.flex import Flex
+from model.attention.backends import tiles
+from model.attention.backends.flex import Flex
 
 
 def describe(request, target):

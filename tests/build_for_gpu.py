@@ -48,12 +48,16 @@ def describe(kernel):
 
 
 def main(capability):
-    from losses.fused import fused_head_pass
-    from losses.kernel import fp8_softmax, triton_softmax_gradient
-    from model import mlp_fp8, mlp_fused, mlp_triton, muon_kernel
-    from model.attention import fp8, fused, tiles
+    from losses.backends.fused import fused_head_pass
+    from losses.backends.kernel import fp8_softmax, triton_softmax_gradient
+    from model.attention.backends import fp8, tiles
+    from model.attention.backends import triton_backend as fused
     from model.config import DecoderConfig
-    from model.decoding.backends import OneQuery
+    from model.generation.backends import OneQuery
+    from model.mlp.backends import fp8 as mlp_fp8
+    from model.mlp.backends import fused as mlp_fused
+    from model.mlp.backends import glu as mlp_triton
+    from model.optim import muon_kernel
 
     built, half = pretend(capability), {"dtype": torch.bfloat16}
     with (

@@ -8,7 +8,7 @@ import pytest
 from benchmarks import corpus, learn, steps
 from benchmarks.common import packed_text
 from capstan.config import compose, resolve
-from data.tokenizer import train_bpe
+from data.tokenizer.encoding import train_bpe
 
 
 def test_a_corpus_is_built_whole_or_not_at_all(tmp_path, monkeypatch, capsys):

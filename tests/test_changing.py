@@ -25,10 +25,10 @@ import contextlib, io, json, sys
 import torch, transformers
 from capstan.__main__ import main
 from capstan.config import compose
-from capstan.trained import load
-from model.flops import training_flops
-from model.generation import Sampling, generate
-from model.probe import probe
+from capstan.inference.trained import load
+from model.checks.flops import training_flops
+from model.generation.generator import Sampling, generate
+from model.checks.probe import probe
 from train import train
 
 def command(*arguments):

@@ -37,7 +37,7 @@ def attention(case, t, base2=False):
 
 
 def triton_attention(case, t):
-    from model.attention.triton_backend import triton_attention
+    from model.attention.backends.triton_backend import triton_attention
 
     scoring, mask = scoring_and_mask(case, t)
     (_, heads, queries, _), keys = t["q"].shape, t["k"].shape[2]
@@ -50,7 +50,7 @@ def triton_attention(case, t):
 
 
 def triton_situ_glu(case, t):
-    from model.mlp.glu import situ_glu_backward, situ_glu_forward
+    from model.mlp.backends.glu import situ_glu_backward, situ_glu_forward
 
     gate_up, caps = t["gate_up"].detach(), (case["gate_cap"] or 0.0, case["up_cap"] or 0.0)
     return {
@@ -60,7 +60,7 @@ def triton_situ_glu(case, t):
 
 
 def fla_norm(case, t):
-    from model.norm_fla import fla_rms_norm
+    from model.backends.norm_fla import fla_rms_norm
 
     return {"out": fla_rms_norm(t["x"], t["weight"], case["eps"])}
 

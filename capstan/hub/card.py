@@ -2,7 +2,7 @@
 
 from typing import Any
 
-from capstan.trained import Trained
+from capstan.inference.trained import Trained
 
 FINEWEB_EDU = "HuggingFaceFW/fineweb-edu"
 CARD = """\

@@ -14,12 +14,12 @@ from capstan.hub.carry import carried_files
 from capstan.hub.modeling_capstan import CONFIG_NAMES as CONFIG_NAMES
 from capstan.hub.modeling_capstan import UNNAMED as UNNAMED
 from capstan.hub.modeling_capstan import to_config_json
-from capstan.trained import Trained
+from capstan.inference.llama import to_llama_config, to_llama_weights
+from capstan.inference.trained import Trained
 from data import DataError, Tokenizer
-from data.chat import BUILT_IN_TEMPLATE, Chat
+from data.chat.template import BUILT_IN_TEMPLATE, Chat
 from model import DecoderConfig
-from model.llama import to_llama_config, to_llama_weights
-from model.soundness import cache_is_exact
+from model.checks.soundness import cache_is_exact
 
 MODELLING = Path(__file__).with_name("modeling_capstan.py")
 

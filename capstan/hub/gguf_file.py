@@ -8,9 +8,9 @@ import gguf
 from torch import Tensor
 
 from capstan.hub.files import special_tokens, stop_ids
+from capstan.inference.llama import to_llama_config, to_llama_weights
+from capstan.inference.trained import Trained
 from capstan.refusal import Refusal
-from capstan.trained import Trained
-from model.llama import to_llama_config, to_llama_weights
 
 _LLAMA_3 = (
     r"(?i:'s|'t|'re|'ve|'m|'ll|'d)|[^\r\n\p{L}\p{N}]?\p{L}+|\p{N}{1,3}"

@@ -9,10 +9,10 @@ from dataclasses import dataclass
 from typing import Any
 
 from capstan.config import run_length
+from capstan.config.scaled import at_depth
 from capstan.refusal import Refusal
 from capstan.report.fit import COVERED, Fit, bounds, fit
 from capstan.report.runs import Run, differing_settings, label, same_model
-from capstan.scaled import at_depth
 
 LEAST_DEPTHS = 3  # the law has three numbers
 FREE = ("depth", "data.batch_size")  # within a ladder
@@ -96,7 +96,7 @@ def _summarize(ladder: Ladder, depth: int | None) -> dict[str, Any]:
 def _flops_at(run: Run, depth: int) -> float:
     """The run's own flops, times what the other depth multiplies them by."""
     from model import DecoderConfig  # imports torch, which the rest of a report has no use for
-    from model.flops import sequence_flops
+    from model.checks.flops import sequence_flops
 
     def count(config: dict[str, Any]) -> float:
         # Counting builds the model, and a class that a run's folder names is not imported unasked.

@@ -60,7 +60,7 @@ def same_model(*runs: Run, by: str = "fingerprint") -> bool:
     one, other = (run.summary.get("code", {}).get(by) for run in runs)
     if one == other or not (one and other):
         return one == other
-    from model.fingerprint import same_function  # imports torch, which most reports can do without
+    from model.checks.fingerprint import same_function  # imports torch, which most reports can do without
 
     return same_function(one, other)
 

@@ -13,12 +13,9 @@ from typing import Any
 import torch
 
 from capstan.refusal import Refusal
-from capstan.scaled import at_depth
-from capstan.text import escape
 from model.attention.score_mods import LEARNED_ALIBI
+from model.checks.fingerprint import fingerprint, same_function
 from model.config import DecoderConfig
-from model.fingerprint import fingerprint, same_function
-from model.settings import SettingError
 
 _ROOT = Path(__file__).resolve().parents[2]
 _SOURCE = ("--", "*.py", "*.yaml", ":!outputs")
@@ -29,15 +26,6 @@ def code_record(config: DecoderConfig) -> dict[str, Any]:
     """The `code` entry of a checkpoint and of summary.json. Outside a git checkout, `commit` and `dirty` are None."""
     commit, diff = _source()
     return {"commit": commit, "dirty": bool(diff) if commit else None, "fingerprint": fingerprint(config)}
-
-
-def ladder_record(config: Mapping[str, Any]) -> dict[str, Any]:
-    """For a run of experiment=scaled, the fingerprint at one small depth, which the runs of a ladder have in common."""
-    if "depth" in config and isinstance(config.get("derived"), list):
-        with suppress(SettingError):  # its overrides do not fit that depth
-            model = DecoderConfig.from_dict(at_depth(escape(config), 3)["model"] | {"vocab_size": 1})
-            return {"fingerprint_at_depth_3": fingerprint(model)}
-    return {}
 
 
 def write_diff(folder: Path) -> None:

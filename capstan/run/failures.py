@@ -8,7 +8,7 @@ from lightning.pytorch.utilities.exceptions import MisconfigurationException
 
 from capstan.refusal import Refusal
 from capstan.run.metrics import Row
-from capstan.run.ranks import explain_network
+from capstan.run.parallel.ranks import explain_network
 from data.batches import split_step
 
 _DISK_ERRORS = (errno.ENOSPC, errno.EDQUOT, errno.EFBIG, errno.EROFS, errno.EACCES)

@@ -14,14 +14,14 @@ import torch
 from omegaconf import OmegaConf
 
 from capstan.refusal import Refusal, say
-from capstan.run.checkpoint_io import FORMAT_VERSION
-from capstan.run.code import code_record, ladder_record, write_diff
-from capstan.run.files import atomic_file, set_aside
-from capstan.run.logs import Row, to_json
-from capstan.run.ranks import require_agreement
+from capstan.run.code import code_record, write_diff
+from capstan.run.parallel.ranks import require_agreement
+from capstan.run.storage.checkpoint_io import FORMAT_VERSION
+from capstan.run.storage.files import atomic_file, set_aside
+from capstan.run.storage.logs import Row, to_json
 from capstan.text import escape, flatten, text_override
 from data.batches import split_step
-from model.flops import count_parameters, sequence_flops
+from model.checks.flops import count_parameters, sequence_flops
 
 FILES = ("config.yaml", "summary.json", "metrics.jsonl", "samples.jsonl", "loss.png")
 
@@ -81,7 +81,7 @@ class RunFolder:
             self.first_step = self.saved_step = self.resumed["global_step"]
             self.latest = dict(record["metrics"])
             self.same_validation = record["valid_data"] == trainer.datamodule.valid_identity()
-        self.code = code_record(trainer.module.decoder.config) | ladder_record(self.config)
+        self.code = code_record(trainer.module.decoder.config) | self.code
         if trainer.is_global_zero and not self._lock:
             self._claim()
         data = trainer.datamodule

@@ -9,7 +9,7 @@ import torch
 from lightning.pytorch.loggers import Logger
 from torch import Tensor
 
-from capstan.run.logs import Row as Row
+from capstan.run.storage.logs import Row as Row
 
 
 class Smoothed:

@@ -22,11 +22,11 @@ from capstan.run.failures import explain, require_progress
 from capstan.run.folder import RunFolder
 from capstan.run.internals import StepTrainer, timeout_of
 from capstan.run.metrics import MetricQueue, Row
-from capstan.run.ranks import Children
-from capstan.run.saver import Saver
+from capstan.run.parallel.ranks import Children
+from capstan.run.parallel.strategy import choose_strategy
 from capstan.run.side_jobs import SideJob
 from capstan.run.stop import StepRequests, Stopped
-from capstan.run.strategy import choose_strategy
+from capstan.run.storage.saver import Saver
 from model.module import LanguageModel
 
 

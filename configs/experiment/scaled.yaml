@@ -1,5 +1,5 @@
 # @package _global_
-# `speedrun` at any size: experiment=scaled depth=12. The rules are in capstan/scaled.py. Override any key below, and
+# `speedrun` at any size: experiment=scaled depth=12. The rules are in capstan/config/scaled.py. Override any key below, and
 # those that depend on it follow.
 defaults:
   - speedrun

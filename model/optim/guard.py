@@ -3,7 +3,7 @@
 import torch
 from torch import Tensor
 
-from model.sharding import norms
+from model.backends.sharding import norms
 
 _INITIAL_LOSS_SCALE = 2.0**16
 _STEPS_TO_DOUBLE_SCALE = 2000

@@ -9,9 +9,9 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from model.hardware import is_hopper, triton_obstacle
+from model.backends.hardware import is_hopper, triton_obstacle
+from model.backends.sharding import local
 from model.optim.owners import Owners
-from model.sharding import local
 
 NEWTON_SCHULZ = (3.4445, -4.7750, 2.0315)  # Keller Jordan's coefficients, as in torch.optim.Muon
 NORMUON_BETA = 0.9

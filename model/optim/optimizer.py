@@ -8,12 +8,12 @@ import torch
 from torch import Tensor, nn
 from torch.optim import Optimizer
 
+from model.backends.sharding import gather, is_sharded, local, own_rows
 from model.decoder import Decoder
 from model.linear import Linear
 from model.optim.config import OptimConfig
 from model.optim.muon import Muon
 from model.settings import SettingError, bind, build
-from model.sharding import gather, is_sharded, local, own_rows
 
 Group = dict[str, Any]
 

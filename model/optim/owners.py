@@ -7,7 +7,7 @@ import torch
 import torch.distributed as dist
 from torch import Tensor
 
-from model.sharding import is_sharded, shares
+from model.backends.sharding import is_sharded, shares
 
 
 class Owners:

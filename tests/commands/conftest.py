@@ -10,9 +10,9 @@ import torch
 
 from capstan.__main__ import main
 from capstan.config import RECIPE
-from capstan.run.checkpoint_io import FORMAT_VERSION, write_checkpoint
+from capstan.run.storage.checkpoint_io import FORMAT_VERSION, write_checkpoint
 from data import load_tokenizer
-from data.tokenizer import train_bpe
+from data.tokenizer.encoding import train_bpe
 from model import Decoder, DecoderConfig
 from tests.runs.harness import TRAIN, Process
 

@@ -3,10 +3,10 @@ import sys
 
 import pytest
 
-from capstan.trained import load
+from capstan.inference.trained import load
 from data import load_tokenizer
-from data.chat import Chat
-from model.generation import Generator, Sampling
+from data.chat.template import Chat
+from model.generation.generator import Generator, Sampling
 
 
 @pytest.fixture

@@ -7,15 +7,15 @@ import pytest
 import torch
 from torch._subclasses.fake_tensor import FakeTensorMode
 
-from capstan.scoring import Scorer
-from capstan.trained import Trained
+from capstan.inference.scoring import Scorer
+from capstan.inference.trained import Trained
 from model import Decoder, norm
 from model.attention import score_mods
 from model.attention.mask import document_starts
 from model.decoder import new_columns
-from model.decoding import backends, step
-from model.decoding.sampling import draw
-from model.generation import Generator, Sampling, _random_streams
+from model.generation import backends, step
+from model.generation.generator import Generator, Sampling, _random_streams
+from model.generation.sampling import draw
 from model.mlp import layer
 
 PROMPTS = [[256, *text.encode()] for text in ("", "A longer prompt than one chunk", "Åh")]
@@ -121,7 +121,7 @@ def test_an_edit_that_the_cache_cannot_follow_takes_a_slower_step(saved, monkeyp
         return x + added(x, document_ids, column), context
 
     monkeypatch.setattr(Decoder, "embed", edited)
-    monkeypatch.setattr("model.generation.QUERIES_AT_ONCE", 8)
+    monkeypatch.setattr("model.generation.generator.QUERIES_AT_ONCE", 8)
     model = saved()
     decoder, generator = model.decoder, Generator(model.decoder)
     assert generator.describe().endswith(words)

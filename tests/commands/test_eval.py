@@ -5,7 +5,7 @@ import pytest
 import torch
 
 from losses import reference_token_logprobs
-from model import generation
+from model.generation import generator as generation
 
 TEXTS = ["Short.", "Ünïcode ☃ " * 9, "x", "A text of middling length, over one window."]
 

@@ -7,10 +7,10 @@ import torch
 
 from capstan.hub.check import check_export
 from capstan.hub.files import CONFIG_NAMES, UNNAMED
-from capstan.trained import load
+from capstan.inference.trained import load
 from data import load_tokenizer
 from model import Decoder, DecoderConfig
-from model.generation import Sampling, generate
+from model.generation.generator import Sampling, generate
 
 TEXTS = ["A", "A longer prompt than one chunk", "Åh <|endoftext|> ☃\r\n\x00"]
 WITHOUT_CAPSTAN = """

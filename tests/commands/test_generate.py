@@ -7,10 +7,11 @@ import pytest
 import tokenizers
 import torch
 
-from capstan.trained import load
-from data.tokenizer import SubwordTokenizer
-from model import SettingError, generation
-from model.generation import Sampling, continuation_text, generate
+from capstan.inference.trained import load
+from data.tokenizer.encoding import SubwordTokenizer
+from model import SettingError
+from model.generation import generator as generation
+from model.generation.generator import Sampling, continuation_text, generate
 
 END, NEVER = 256, -1
 PROMPTS = [[END, *text.encode()] for text in ("", "A longer prompt than one chunk", "Åh")]
@@ -97,7 +98,7 @@ def test_it_streams_whole_characters(saved, capstan, monkeypatch):
     first, second, third = "☃".encode()
     path = saved(**chain({ord(">"): first, first: second, second: third, third: first})).path
     pieces = []
-    monkeypatch.setattr("capstan.generate._write", pieces.append)
+    monkeypatch.setattr("capstan.commands.generate._write", pieces.append)
     capstan("generate", f"checkpoint={path}", "prompt=>", "max_new_tokens=8")
     assert [piece for piece in pieces if piece] == [">", "☃", "☃", "\n"]
 

@@ -10,9 +10,9 @@ import torch
 import transformers
 
 from capstan.config import compose
-from capstan.trained import load
+from capstan.inference.trained import load
 from data import load_tokenizer
-from data.tokenizer import SubwordTokenizer
+from data.tokenizer.encoding import SubwordTokenizer
 from tests.commands.conftest import SWITCHES
 from train import train
 

@@ -5,11 +5,11 @@ from types import SimpleNamespace
 
 import pytest
 
-from capstan.scoring import Scorer
-from capstan.trained import load
-from model.generation import Sampling, generate
+from capstan.inference.scoring import Scorer
+from capstan.inference.trained import load
+from model.generation.generator import Sampling, generate
 
-harness = pytest.importorskip("capstan.harness", reason="needs the eval extra")
+harness = pytest.importorskip("capstan.inference.harness", reason="needs the eval extra")
 
 PAIRS = [("", "From nothing"), ("Ends in a space ", "here"), ("Far too long " * 9, " to fit"), ("Å", "☃")]
 PAIRS += [(f"Question {n}:" + "?" * n, f" answer {n}") for n in range(12)]

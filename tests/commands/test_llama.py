@@ -11,10 +11,10 @@ import transformers
 from safetensors.torch import load_file, save_file
 
 from capstan.config import compose
+from capstan.inference.llama import settings_in_the_way
+from capstan.inference.trained import load
 from capstan.refusal import Refusal
-from capstan.trained import load
-from data.chat import Chat
-from model.llama import settings_in_the_way
+from data.chat.template import Chat
 from model.mlp import layer
 from tests.commands.conftest import SWITCHES
 from tests.data.stand_in_hub import StandInHub, point_client_at

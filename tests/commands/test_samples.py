@@ -6,7 +6,7 @@ import torch
 from callbacks.samples import Samples
 from capstan.config import compose
 from capstan.refusal import Refusal
-from model.generation import Sampling, generate, plain_decoder
+from model.generation.generator import Sampling, generate, plain_decoder
 from train import train
 
 PROMPTS = ["Ship ${x} [b]", "1984"]

@@ -11,12 +11,12 @@ from omegaconf import OmegaConf
 from omegaconf.errors import OmegaConfBaseException
 
 from capstan.config import compose, flatten, resolve
+from capstan.config.ladder import ladder_record
+from capstan.config.scaled import at_depth
 from capstan.refusal import Refusal
 from capstan.report.fit import fit
-from capstan.run.code import ladder_record
-from capstan.scaled import at_depth
 from model import DecoderConfig
-from model.flops import sequence_flops
+from model.checks.flops import sequence_flops
 from train import train
 
 ON_A_CPU = (

@@ -72,7 +72,7 @@ def test_help_and_the_manual_list_every_key(name, capstan, capsys):
     page = Path(__file__).parents[2] / "docs" / f"{name.replace('chat', 'generate')}.md"
     shown, manual = capsys.readouterr().out, page.read_text()
     assert stop.value.code == 0
-    for key in sys.modules[f"capstan.{name}"].KEYS:
+    for key in sys.modules[f"capstan.commands.{name}"].KEYS:
         assert f"  {key}" in shown and f"`{key}`" in manual
 
 

@@ -1,6 +1,6 @@
 import pytest
 
-from data.tokenizer import train_bpe
+from data.tokenizer.encoding import train_bpe
 from tests.data.helpers import prose, store_of, texts_of, write
 
 

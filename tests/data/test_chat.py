@@ -11,8 +11,8 @@ import pytest
 import tokenizers
 
 from data import DataError, TextDataModule, Tokenizer, load_tokenizer
-from data.chat import BUILT_IN_TEMPLATE, Chat
-from data.conversations import Conversation, read_conversation
+from data.chat.conversations import Conversation, read_conversation
+from data.chat.template import BUILT_IN_TEMPLATE, Chat
 from data.corpus import Corpus
 from tests.data.helpers import jsonl, prose, store_of, write
 

@@ -10,9 +10,11 @@ from pathlib import Path
 
 import pytest
 
-from data import DataError, archives, build, sources, splits
+from data import DataError
 from data.corpus import Corpus
-from data.sources import LocalSource
+from data.read import archives, sources, splits
+from data.read.sources import LocalSource
+from data.store import build
 from tests.data.helpers import jsonl, store_of, texts_of, write
 from tests.data.test_readers import FILES, TEXTS
 

@@ -12,9 +12,14 @@ import tokenizers
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from data import DataError, TextDataModule, build, sources, store, tokenizer, workers
+from data import DataError, TextDataModule
 from data.corpus import Corpus
-from data.tokenizer import SubwordTokenizer, train_bpe
+from data.read import sources
+from data.store import build
+from data.store import tokens as store
+from data.tokenizer import encoding as tokenizer
+from data.tokenizer import workers
+from data.tokenizer.encoding import SubwordTokenizer, train_bpe
 from tests.data.helpers import jsonl, prose, store_of, texts_of, tokens_of, write
 
 
@@ -194,7 +199,7 @@ def test_a_store_from_the_first_rules_serves_if_it_is_right(tmp_path, cache, nam
 
 
 def test_prepare_shows_documents_and_a_summary(tmp_path, cache, capsys):
-    from capstan.prepare import main
+    from capstan.commands.prepare import main
 
     for name, texts in {"train-0": ["ab", "ab"], "train-1": ["cd\x1b", "efgh"], "val": ["v"], "test": ["t"]}.items():
         write(tmp_path / f"{name}.jsonl", jsonl(texts))

@@ -6,8 +6,9 @@ import struct
 import numpy as np
 import pytest
 
-from data import DataError, load_tokenizer, read_binary
+from data import DataError, load_tokenizer
 from data.corpus import Corpus
+from data.read import binary as read_binary
 from tests.data.helpers import jsonl, prose, store_of, write
 
 TEXTS = prose(30)

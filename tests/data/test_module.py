@@ -12,7 +12,8 @@ import pytest
 import torch
 import yaml
 
-from data import DataError, TextDataModule, evaluation_batches, holdout, load_tokenizer
+from data import DataError, TextDataModule, evaluation_batches, load_tokenizer
+from data.order import holdout
 from tests.data.helpers import jsonl, prose, texts_of, write
 
 ROOT = Path(__file__).parents[2]

@@ -12,9 +12,9 @@ from hypothesis import strategies as st
 
 from data import DataError, pack_sequences
 from data.batches import ScoringBatches, TrainingSteps
-from data.packing import PACKERS, BestFit, Concat, best_fit_decreasing
-from data.rows import Mixture, SourceRows, shuffler
-from data.store import Documents
+from data.order.packing import PACKERS, BestFit, Concat, best_fit_decreasing
+from data.order.rows import Mixture, SourceRows, shuffler
+from data.store.tokens import Documents
 
 EOT = 0  # also what pads the inputs, so padding cannot be told by its id
 sizes = st.lists(st.integers(1, 40), min_size=1, max_size=25)

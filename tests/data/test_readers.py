@@ -15,10 +15,12 @@ import zstandard
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from data import DataError, read_text, records
+from data import DataError
 from data.corpus import Corpus
 from data.errors import say_once
-from data.records import ReadSettings
+from data.read import records
+from data.read import text as read_text
+from data.read.records import ReadSettings
 from tests.data.helpers import jsonl, prose, store_of, texts_of, write
 
 TEXTS = [

@@ -11,10 +11,11 @@ from pathlib import Path
 
 import pytest
 
-from data import DataError, build, meter
-from data.sources import LocalSource
-from data.store import TokenStore
-from data.tokenizer import ByteTokenizer, train_bpe
+from data import DataError, meter
+from data.read.sources import LocalSource
+from data.store import build
+from data.store.tokens import TokenStore
+from data.tokenizer.encoding import ByteTokenizer, train_bpe
 from tests.data.helpers import jsonl, prose, store_of, texts_of, write
 
 ROOT = Path(__file__).parents[2]
@@ -23,7 +24,8 @@ FIXTURE = Path(__file__).parent / "store_v1"
 # Prepares in small shards. With a third argument, it is killed in the middle of that batch.
 PREPARE = """
 import os, signal, sys, time
-from data import build, store
+from data.store import build
+from data.store import tokens as store
 from data.corpus import Corpus
 build.BATCH_CHARACTERS, build.SHARD_TOKENS = 1000, 3000
 append, calls = store.StoreWriter.append, []
@@ -148,7 +150,7 @@ def test_a_store_of_format_version_1_is_found_and_opens(cache, monkeypatch):
 
 
 def test_the_prepare_command(tmp_path, cache, capsys):
-    from capstan.prepare import main
+    from capstan.commands.prepare import main
 
     train, valid = write(tmp_path / "a.jsonl", jsonl(["ab", "", "é"])), write(tmp_path / "b.txt", "c")
     main(["experiment=smoke", f"data.path={train}", f"data.valid_path={valid}", f"cache_dir={cache}"])

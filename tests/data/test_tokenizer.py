@@ -7,9 +7,10 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 from tokenizers import decoders, models, normalizers, pre_tokenizers, processors, trainers
 
-from data import DataError, Tokenizer, load_tokenizer, tokenizer
+from data import DataError, Tokenizer, load_tokenizer
 from data.corpus import Corpus
-from data.tokenizer import SubwordTokenizer
+from data.tokenizer import encoding as tokenizer
+from data.tokenizer.encoding import SubwordTokenizer
 from tests.data.helpers import jsonl, prose, store_of, tokens_of, write
 
 

@@ -7,9 +7,10 @@ import pytest
 import tokenizers
 from tokenizers import decoders, models, normalizers, pre_tokenizers
 
-from data import TextDataModule, holdout, load_tokenizer
+from data import TextDataModule, load_tokenizer
 from data.corpus import Corpus
-from data.rows import Mixture
+from data.order import holdout
+from data.order.rows import Mixture
 from tests.data.helpers import jsonl, prose, texts_of, write
 
 

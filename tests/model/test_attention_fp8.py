@@ -10,10 +10,10 @@ import pytest
 import torch
 
 from model import Decoder, SettingError
-from model.attention import projection
+from model.attention.backends import projection
+from model.attention.backends.support import SUPPORT, build_backend
 from model.attention.layer import Attention
 from model.attention.mask import Mask
-from model.attention.support import SUPPORT, build_backend
 from tests.accuracy import relative_error, with_gradients
 from tests.model.cases import CPU, CUDA, config, layout
 
@@ -31,7 +31,7 @@ def test_it_stays_within_its_rounding_at_any_size_of_gradient_and_weight(
     length, head_dim, kv_heads, gradient, out_size, device, gpu_rounding
 ):
     """e4m3 rounds by 2.7% RMS and e5m2 by 5.3%. A score takes four of the one, and a gradient adds three and one."""
-    from model.attention.fp8 import fp8_attention
+    from model.attention.backends.fp8 import fp8_attention
 
     settings, width = config(2, head_dim, kv_heads=kv_heads), 2 * head_dim
     ids = layout(random.Random(length), 2, length).to(device)
@@ -53,7 +53,7 @@ def test_it_stays_within_its_rounding_at_any_size_of_gradient_and_weight(
 def test_the_transposed_gradient_is_exact_under_tritons_own_assembler(tmp_path):
     program = """
 import torch
-from model.attention.fp8 import _gradients, triton_attention
+from model.attention.backends.fp8 import _gradients, triton_attention
 qkv, shape = torch.randn(2, 256, 6, 128, device="cuda", dtype=torch.bfloat16), (2, 50.0, True, False, True)
 first = torch.zeros(2, 256, dtype=torch.int32, device="cuda")
 saved = triton_attention(qkv, first, first + 255, *shape)
@@ -130,7 +130,7 @@ def test_an_edit_that_is_smaller_than_the_rounding_is_not_lost(prepare, monkeypa
 
 @pytest.mark.kernel
 def test_a_wrong_kernel_is_refused(prepare, monkeypatch):
-    from model.attention import fp8
+    from model.attention.backends import fp8
 
     gradients = fp8._gradients
     monkeypatch.setattr(fp8, "_gradients", lambda grad, *rest: gradients(1.3 * grad, *rest))

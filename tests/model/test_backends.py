@@ -7,11 +7,11 @@ import pytest
 import torch
 
 from model import Decoder, SettingError
+from model.attention.backends.support import SETTINGS, SUPPORT, choose_attention
 from model.attention.mask import Mask
 from model.attention.reference import Reference, reference_attention
 from model.attention.score_mods import LearnedAlibi
-from model.attention.support import SETTINGS, SUPPORT, choose_attention
-from model.paths import build_backend
+from model.backends.paths import build_backend
 from tests.accuracy import assert_as_accurate, relative_error, with_gradients
 from tests.model.cases import CPU, CUDA, LEARNED, config, layout, select
 
@@ -111,15 +111,15 @@ def test_triton_kernels(seed, device):
 @pytest.mark.gpu
 @pytest.mark.parametrize("name", ["triton", "flex"])
 def test_the_tiles_for_cards_with_little_shared_memory(name, monkeypatch):
-    monkeypatch.setattr("model.attention.tiles.is_hopper", lambda device: False)
-    monkeypatch.setattr("model.attention.tiles.shared_memory_kib", lambda device: 99)
+    monkeypatch.setattr("model.attention.backends.tiles.is_hopper", lambda device: False)
+    monkeypatch.setattr("model.attention.backends.tiles.shared_memory_kib", lambda device: 99)
     check(name, config(2, 128), layout(randomness.Random(0), 2, 300), torch.bfloat16, CUDA)
 
 
 @pytest.mark.kernel
 @pytest.mark.hopper
 def test_hoppers_tiles_on_several_groups_of_rows(device, monkeypatch, gpu_rounding):
-    monkeypatch.setattr("model.attention.tiles.is_hopper", lambda device: True)
+    monkeypatch.setattr("model.attention.backends.tiles.is_hopper", lambda device: True)
     settings = config(2, 128, kv_heads=1)
     check("triton", settings, layout(randomness.Random(0), 6, 70), torch.bfloat16, device)
 
@@ -134,7 +134,7 @@ def test_triton_skips_only_keys_that_do_not_count(device):
 @pytest.mark.parametrize("cap", [50.0, pytest.param(None, marks=pytest.mark.gpu)])
 def test_the_backward_pass_skips_distant_keys_unless_a_query_attends_to_them(cap, device):
     """Head 0 has a slope of 1/2. One query, in the last span but one, finds a key in the first."""
-    from model.attention.triton_backend import triton_attention
+    from model.attention.backends.triton_backend import triton_attention
 
     settings = config(8, 16, {"softcap": cap, "approx_tanh": False}, kv_heads=2)
     ids, qkv = torch.ones(1, 300, dtype=torch.long, device=device), torch.randn(1, 300, 12, 16, device=device)

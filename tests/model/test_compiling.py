@@ -11,7 +11,7 @@ import pytest
 PROGRAM = """
 import json, types, torch
 from torch._dynamo.utils import counters
-from model.compiling import compile_blocks
+from model.backends.compiling import compile_blocks
 from model.config import DecoderConfig
 import registered
 

@@ -5,7 +5,7 @@ import torch
 
 from losses import LinearCrossEntropy
 from model import Decoder
-from model.cuda_graph import GraphedStep
+from model.backends.cuda_graph import GraphedStep
 from tests.accuracy import relative_error
 from tests.model.cases import CUDA, config, layout, select
 

@@ -12,11 +12,11 @@ from omegaconf import OmegaConf
 from capstan.config import compose
 from losses import LinearCrossEntropy
 from model import Decoder, DecoderConfig
+from model.attention.backends.support import SUPPORT
 from model.attention.key_shift import follows, shift_keys
-from model.attention.support import SUPPORT
-from model.flops import training_flops
+from model.checks.flops import training_flops
+from model.checks.probe import probe
 from model.linear import Normed
-from model.probe import probe
 from tests.accuracy import assert_as_accurate, relative_error
 from tests.model.cases import CPU, CUDA, LEARNED, config, layout, select
 

@@ -5,7 +5,7 @@ import torch
 
 from model import DecoderConfig
 from model.attention.mask import Mask
-from model.fingerprint import fingerprint, same_function
+from model.checks.fingerprint import fingerprint, same_function
 from model.mlp import layer
 from tests.model.cases import config
 

@@ -4,12 +4,12 @@ import pytest
 import torch
 from torch._inductor.utils import run_and_get_code
 
-from model.attention.flex import block_mask, flex_attention
+from model.attention.backends.flex import block_mask, flex_attention
+from model.attention.backends.tanh import approx_tanh
 from model.attention.mask import Mask
 from model.attention.reference import reference_attention
 from model.attention.score_mods import Scoring
-from model.attention.tanh import approx_tanh
-from model.paths import build_backend
+from model.backends.paths import build_backend
 from tests.model.cases import CPU, CUDA, config
 
 

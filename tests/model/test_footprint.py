@@ -5,7 +5,7 @@ import torch
 
 from capstan.config import RECIPE, compose, resolve
 from model import Decoder, DecoderConfig
-from model.footprint import bytes_sent, gpu_memory, state_memory
+from model.checks.footprint import bytes_sent, gpu_memory, state_memory
 
 # `perf/peak_memory_mib` on an H200, in GiB: overrides, sequences of 2,048, further arguments.
 MEASURED = [

@@ -3,9 +3,9 @@
 import pytest
 import torch
 
-from model.attention.inductor import verifying_options
+from model.attention.backends.inductor import verifying_options
 from model.attention.mask import Mask
-from model.paths import build_backend
+from model.backends.paths import build_backend
 from tests.model.cases import CPU, CUDA, config
 
 

@@ -5,7 +5,7 @@ import random as randomness
 import pytest
 import torch
 
-from model.attention.flex import block_mask
+from model.attention.backends.flex import block_mask
 from model.attention.mask import Mask, last_queries
 from tests.model.cases import CPU, layout
 

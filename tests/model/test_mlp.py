@@ -35,7 +35,7 @@ def test_without_caps_it_is_swiglu():
 @pytest.mark.parametrize("caps", [(4.0, 25.0), (None, None), (1.0, None)])
 @pytest.mark.parametrize(("tokens", "hidden", "gain"), [(1, 3, 1.0), (13, 521, 0.1), (7, 96, 60.0)])
 def test_kernels(caps, tokens, hidden, gain, device):
-    from model.mlp.glu import triton_mlp
+    from model.mlp.backends.glu import triton_mlp
 
     dtype = half_precision(device)
     inputs, upstream = tensors(tokens, 24, hidden, device, dtype, gain if caps[1] else min(gain, 5))
@@ -53,7 +53,7 @@ def test_kernels(caps, tokens, hidden, gain, device):
 )
 def test_fused_products(caps, tokens, width, hidden, gain, device, gpu_rounding):
     """The backward pass divides by the gate's factor, so some gates are exactly 0, and some far below it."""
-    from model.mlp.fused import fused_mlp
+    from model.mlp.backends.fused import fused_mlp
 
     inputs, upstream = tensors(tokens, width, hidden, device, torch.bfloat16, gain)
     inputs[2][: hidden // 4] = 0
@@ -69,7 +69,7 @@ def test_fused_products(caps, tokens, width, hidden, gain, device, gpu_rounding)
 @pytest.mark.parametrize(("tokens", "size"), [(77, 1.0), (256, 1e-7)])
 def test_fp8_stays_within_its_rounding_at_any_size_of_gradient(tokens, size, device, gpu_rounding):
     """e4m3 rounds by 2.7% RMS and e5m2 by 5.3%. Each result passes through at most six of one and one of the other."""
-    from model.mlp.fp8 import fp8_mlp
+    from model.mlp.backends.fp8 import fp8_mlp
 
     inputs, upstream = tensors(tokens, 48, 80, device, torch.bfloat16 if device.type == "cuda" else torch.float32)
     function = torch.compile(
@@ -85,8 +85,8 @@ def test_fp8_transposes_are_exact_under_tritons_own_assembler(tmp_path):
     """A compile switches the process to PyTorch's newer ptxas, so only a run from a warm cache gets Triton's."""
     program = """
 import torch
-from losses.kernel import fp8_softmax
-from model.mlp.fp8 import _activation, _gradients
+from losses.backends.kernel import fp8_softmax
+from model.mlp.backends.fp8 import _activation, _gradients
 def same(a, b):
     return torch.equal(a.view(torch.uint8), b.view(torch.uint8).T)
 x, rows = torch.randn(256, 4096, device="cuda", dtype=torch.bfloat16), torch.ones(256, device="cuda")
@@ -101,7 +101,7 @@ assert same(fp8_softmax(x, rows.long(), rows, rows, grad_t), grad_t)
 @pytest.mark.gpu
 @pytest.mark.hopper
 def test_fused_products_with_many_tiles_to_a_program(device):
-    from model.mlp.fused import fused_mlp
+    from model.mlp.backends.fused import fused_mlp
 
     (inputs, upstream), plain = tensors(5000, 768, 2048, device, torch.bfloat16), plain_mlp((4.0, 25.0))
     results = with_gradients(lambda *t: fused_mlp(*t, 4.0, 25.0), inputs, upstream)

@@ -12,8 +12,8 @@ import torch
 from losses import LinearCrossEntropy, reference_cross_entropy
 from losses.backends import BACKENDS as LOSSES
 from model import Decoder, SettingError
+from model.attention.backends.support import SUPPORT
 from model.attention.mask import Mask
-from model.attention.support import SUPPORT
 from model.mlp import layer
 from tests.model.cases import CPU, CUDA, config, select
 
@@ -79,7 +79,7 @@ def test_right_kernels_pass_and_no_random_state_changes(kernels, device):
 def test_a_wrong_mlp_kernel(fault, kernels, monkeypatch):
     faults = {"output": too_large, "gradient": wrong_gradient, "no cap": lambda f, *arguments: f(*arguments[:-1], None)}
     if fault in faults:
-        for kernel in ("model.mlp.glu.triton_mlp", "model.mlp.fused.fused_mlp"):
+        for kernel in ("model.mlp.backends.glu.triton_mlp", "model.mlp.backends.fused.fused_mlp"):
             wrap(monkeypatch, kernel, faults[fault])
     else:
         monkeypatch.setitem(layer.ACTIVATIONS, "situ_glu", lambda x: x[..., :96].relu() ** 2 * x[..., 96:])
@@ -106,10 +106,14 @@ def far_keys_hidden(original, mask, queries, keys, device):
 @pytest.mark.parametrize(
     ("name", "change", "words"),
     [
-        ("model.attention.triton_backend.Triton.attend", too_large, "output"),
-        ("model.attention.triton_backend.Triton.attend", wrong_gradient, "gradient"),
-        ("model.attention.triton_backend.triton_attention", uncapped, "output"),
-        ("model.attention.triton_backend.Triton.plan", lambda f, self, mask, tokens: f(self, Mask(), tokens), "output"),
+        ("model.attention.backends.triton_backend.Triton.attend", too_large, "output"),
+        ("model.attention.backends.triton_backend.Triton.attend", wrong_gradient, "gradient"),
+        ("model.attention.backends.triton_backend.triton_attention", uncapped, "output"),
+        (
+            "model.attention.backends.triton_backend.Triton.plan",
+            lambda f, self, mask, tokens: f(self, Mask(), tokens),
+            "output",
+        ),
         ("model.attention.score_mods.alibi_slope", too_large, "differs"),
         ("model.attention.mask.Mask.visible", far_keys_hidden, "Mask.visible"),
     ],
@@ -143,7 +147,7 @@ def test_fp8_passes_its_trial(device, gpu_rounding):
 
 
 def test_a_backend_that_a_command_chose_gives_way(monkeypatch):
-    wrap(monkeypatch, "model.attention.sdpa.SDPA.attend_biased", too_large)
+    wrap(monkeypatch, "model.attention.backends.sdpa.SDPA.attend_biased", too_large)
     decoder = Decoder(config(attention={"softcap": None} | select("sdpa/math")))
     assert decoder.prepare(CPU, torch.float32, strict=False).attention == "reference"
     assert computes_the_plain_model(decoder)
@@ -172,7 +176,7 @@ def test_a_wrongly_folded_norm(name, change, monkeypatch):
 @pytest.mark.parametrize("change", [too_large, wrong_gradient, lambda f, x, weight, eps: f(x, weight, 0.0)])
 def test_a_wrong_norm_kernel(change, kernels, monkeypatch):
     assert kernels(norm={})[1].norm == "fla"
-    wrap(monkeypatch, "model.norm_fla.fla_rms_norm", change)
+    wrap(monkeypatch, "model.backends.norm_fla.fla_rms_norm", change)
     assert kernels(norm={})[1].norm == "torch unfolded"
     with pytest.raises(SettingError, match=r"model\.norm\.backend=fla is refused"):
         kernels(norm={"backend": "fla"})
@@ -190,7 +194,7 @@ def smoothed(original, *arguments):
 @pytest.mark.parametrize(
     ("name", "change"),
     [
-        ("losses.chunked.softmax_gradient", without_z),
+        ("losses.backends.chunked.softmax_gradient", without_z),
         ("losses.reference._scores", smoothed),
         ("model.decoder.Decoder.logits", lambda f, *arguments: 30 * torch.tanh(f(*arguments) / 30)),
     ],
@@ -210,7 +214,7 @@ def test_the_loss_follows_its_definition_and_the_decoders_logits(name, change, m
 def test_a_wrong_loss_kernel(device, monkeypatch):
     monkeypatch.setattr(type(LOSSES["triton"]), "runs", lambda self, *where: not self.bf16_on_nvidia)
     assert LinearCrossEntropy().prepare(device, torch.float16) == "triton (chunked)"
-    wrap(monkeypatch, "losses.kernel.triton_softmax_gradient", without_z)
+    wrap(monkeypatch, "losses.backends.kernel.triton_softmax_gradient", without_z)
     assert "left triton, since its gradient" in LinearCrossEntropy().prepare(device, torch.float16)
     with pytest.raises(ValueError, match=r"loss\.backend=triton is refused"):
         LinearCrossEntropy(backend="triton").prepare(device, torch.float16)

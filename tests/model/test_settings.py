@@ -10,8 +10,8 @@ import torch
 from capstan.config import compose, resolve
 from losses import LinearCrossEntropy
 from model import Decoder, DecoderConfig, SettingError, choose_paths
-from model.attention.support import SUPPORT
-from model.attention.tiles import SAFE, flex_tiles, triton_tiles
+from model.attention.backends.support import SUPPORT
+from model.attention.backends.tiles import SAFE, flex_tiles, triton_tiles
 from tests.model.cases import CPU, CUDA, LEARNED, config
 
 ROOT = Path(__file__).parents[2]

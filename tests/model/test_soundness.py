@@ -5,7 +5,7 @@ import torch
 import torch.nn.functional as F
 
 from model import Decoder, SettingError
-from model.soundness import cache_is_exact, doubts
+from model.checks.soundness import cache_is_exact, doubts
 from tests.model.cases import CPU, config
 
 

@@ -7,8 +7,8 @@ import torch
 
 from model import Decoder, SettingError
 from model.attention.value_embedding import hash_bigrams, table_rows
-from model.flops import count_parameters, sequence_flops
-from model.generation import Sampling, generate
+from model.checks.flops import count_parameters, sequence_flops
+from model.generation.generator import Sampling, generate
 from model.linear import Normed
 from model.optim import DecoderOptimizer, OptimConfig
 from tests.model.cases import config

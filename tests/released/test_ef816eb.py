@@ -12,13 +12,13 @@ from pathlib import Path
 
 import pytest
 import torch
+from capstan.trained import load
+from data.sources import LocalSource
+from model.fingerprint import fingerprint, same_function
 
 from capstan.config import compose
-from capstan.trained import load
 from data.corpus import Corpus
-from data.sources import LocalSource
 from model import DecoderConfig
-from model.fingerprint import fingerprint, same_function
 from tests.runs.harness import column
 from train import train
 

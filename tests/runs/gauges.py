@@ -10,8 +10,8 @@ import torch.distributed as dist
 from lightning.pytorch import Callback
 from torch.utils._python_dispatch import TorchDispatchMode
 
+from model.backends.sharding import gather, local
 from model.optim import muon
-from model.sharding import gather, local
 
 
 def read(run, name, ranks):

@@ -13,7 +13,7 @@ import pytest
 import torch
 
 from capstan.config import RECIPE, compose
-from capstan.run.checkpoint_io import read_checkpoint
+from capstan.run.storage.checkpoint_io import read_checkpoint
 from tests import forks
 from train import train
 

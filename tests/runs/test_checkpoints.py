@@ -10,7 +10,7 @@ import pytest
 import torch
 
 from capstan.refusal import Refusal
-from capstan.run.checkpoint_io import CheckpointError, link, read_checkpoint, write_checkpoint
+from capstan.run.storage.checkpoint_io import CheckpointError, link, read_checkpoint, write_checkpoint
 from capstan.run.trainer import RunTrainer
 from tests.runs.harness import assert_identical, column, meddle
 
@@ -38,7 +38,7 @@ def slow_disk(monkeypatch):
         steps[0] = trainer.global_step
         original(trainer)
 
-    monkeypatch.setattr("capstan.run.saver.write_checkpoint", write)
+    monkeypatch.setattr("capstan.run.storage.saver.write_checkpoint", write)
     monkeypatch.setattr(RunTrainer, "end_step", end_step)
     return waited
 

@@ -7,9 +7,9 @@ import pytest
 import torch
 
 from capstan.config import compose, resolve
-from capstan.fit import GIB, fit_batch
+from capstan.config.fit import GIB, fit_batch
 from capstan.refusal import Refusal
-from capstan.run.strategy import Hardware
+from capstan.run.parallel.strategy import Hardware
 from model import DecoderConfig
 from tests.runs.harness import summary
 

@@ -14,7 +14,7 @@ import pytest
 import torch
 
 from capstan.config import compose
-from capstan.run.checkpoint_io import read_checkpoint
+from capstan.run.storage.checkpoint_io import read_checkpoint
 from data import Tokenizer
 from model import Decoder, DecoderConfig
 from tests.runs.harness import column

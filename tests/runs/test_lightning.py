@@ -11,9 +11,9 @@ import torch
 
 from capstan.__main__ import main
 from capstan.config import RECIPE
+from capstan.inference.trained import load
 from capstan.refusal import Refusal
-from capstan.run.checkpoint_io import read_checkpoint
-from capstan.trained import load
+from capstan.run.storage.checkpoint_io import read_checkpoint
 from tests.runs.harness import assert_identical, assert_same_losses, column, meddle, rows, summary, weights
 from tests.runs.wandb_files import wandb_sessions
 

@@ -5,10 +5,9 @@ import shutil
 import pytest
 import torch
 
-from capstan import start
-from capstan.config import compose, resolve
+from capstan.config import compose, resolve, start
 from capstan.refusal import Refusal
-from capstan.run.checkpoint_io import read_checkpoint
+from capstan.run.storage.checkpoint_io import read_checkpoint
 from data import TextDataModule
 from tests.runs.harness import assert_identical, column, rows
 from tests.runs.test_resume import files

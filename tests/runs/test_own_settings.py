@@ -9,7 +9,7 @@ from omegaconf import OmegaConf
 
 from capstan.config import RECIPE, compose, resolve
 from capstan.refusal import Refusal
-from capstan.run.checkpoint_io import read_checkpoint, write_checkpoint
+from capstan.run.storage.checkpoint_io import read_checkpoint, write_checkpoint
 from tests.runs.harness import TRAIN, assert_identical, column, summary
 from tests.runs.test_format_v1 import FIXTURE, OVERRIDES
 from train import train

@@ -8,7 +8,7 @@ import torch
 
 from capstan.config import RECIPE
 from capstan.refusal import Refusal
-from capstan.run.strategy import choose_hardware
+from capstan.run.parallel.strategy import choose_hardware
 from tests.runs.harness import TRAIN, free_port, meddle, summary
 from tests.runs.wandb_files import wandb_sessions
 

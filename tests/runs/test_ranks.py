@@ -9,8 +9,8 @@ import pytest
 from lightning.pytorch.plugins.environments import LightningEnvironment, SLURMEnvironment
 
 from capstan.refusal import Refusal
-from capstan.run.checkpoint_io import read_checkpoint
-from capstan.run.strategy import choose_hardware
+from capstan.run.parallel.strategy import choose_hardware
+from capstan.run.storage.checkpoint_io import read_checkpoint
 from tests.runs.gauges import gauge
 from tests.runs.harness import (
     TRAIN,

@@ -16,7 +16,7 @@ import torch
 from omegaconf import OmegaConf
 
 from capstan.refusal import Refusal
-from capstan.run.checkpoint_io import read_checkpoint
+from capstan.run.storage.checkpoint_io import read_checkpoint
 from data.batches import TrainingSteps
 from tests.runs.harness import TRAIN, assert_identical, column, logged_steps, meddle, rows, summary, weights
 from tests.runs.wandb_files import wandb_sessions

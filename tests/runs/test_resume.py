@@ -10,7 +10,7 @@ from omegaconf import OmegaConf
 
 from capstan.config import compose, text_override
 from capstan.refusal import Refusal
-from capstan.run.checkpoint_io import CheckpointError, read_checkpoint
+from capstan.run.storage.checkpoint_io import CheckpointError, read_checkpoint
 from model.attention.score_mods import LearnedAlibi
 from tests.runs.harness import assert_identical, column, meddle, rows, summary, weights
 from train import train

@@ -2,7 +2,7 @@
 
 from capstan import report
 from capstan.hub.card import model_card
-from capstan.trained import load
+from capstan.inference.trained import load
 from tests.runs.harness import summary
 
 

@@ -11,10 +11,10 @@ from torch import nn
 from capstan.__main__ import main
 from capstan.config import compose
 from capstan.refusal import Refusal
-from capstan.run.checkpoint_io import read_checkpoint
+from capstan.run.storage.checkpoint_io import read_checkpoint
 from model import Decoder, DecoderConfig, SettingError
-from model.footprint import bytes_sent, state_memory
-from model.sharding import shard
+from model.backends.sharding import shard
+from model.checks.footprint import bytes_sent, state_memory
 from tests.accuracy import relative_error
 from tests.runs.gauges import gauge, read
 from tests.runs.harness import assert_identical, assert_same_losses, column, meddle, rows, summary, weights

@@ -10,8 +10,8 @@ import pytest
 
 from callbacks.local_metrics import Curves
 from capstan.config import RECIPE
-from capstan.run.checkpoint_io import read_checkpoint
-from capstan.run.logs import continue_log
+from capstan.run.storage.checkpoint_io import read_checkpoint
+from capstan.run.storage.logs import continue_log
 from tests.runs.harness import TRAIN, assert_identical, column, meddle, summary
 from tests.runs.wandb_files import wandb_sessions
 

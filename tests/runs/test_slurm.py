@@ -8,7 +8,7 @@ from pathlib import Path
 import pytest
 
 from capstan.config import RECIPE
-from capstan.run.checkpoint_io import read_checkpoint
+from capstan.run.storage.checkpoint_io import read_checkpoint
 from tests.runs.harness import TRAIN, assert_identical, meddle, summary
 from tests.runs.slurm_cluster import private_cluster
 

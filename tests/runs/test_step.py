@@ -5,14 +5,14 @@ import math
 
 import pytest
 import torch
-from model.gradient_guard import GradientGuard
 from omegaconf import OmegaConf
 
 from capstan.config import RECIPE, compose, resolve
 from capstan.refusal import Refusal
-from capstan.run.checkpoint_io import read_checkpoint
+from capstan.run.storage.checkpoint_io import read_checkpoint
 from model import Decoder, DecoderConfig
 from model.optim import DecoderOptimizer, OptimConfig
+from model.optim.guard import GradientGuard
 from tests.runs.harness import assert_identical, assert_same_losses, column, meddle, rows, summary, weights
 
 CPU = torch.device("cpu")

@@ -1,0 +1,1 @@
+"""The commands. Each reads its keys and calls the code below it."""

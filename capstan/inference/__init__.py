@@ -1,0 +1,1 @@
+"""Opening a checkpoint or a published model, and scoring it."""

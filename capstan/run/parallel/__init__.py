@@ -1,0 +1,1 @@
+"""A run on several devices: who starts the ranks, and how they share the model."""

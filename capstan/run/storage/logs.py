@@ -1,0 +1,63 @@
+"""A run's logs, such as metrics.jsonl: one JSON object a line, each with its `step`. They are read as streams."""
+
+import json
+import math
+from collections.abc import Iterator
+from pathlib import Path
+from typing import Any
+
+from capstan.refusal import say
+from capstan.run.storage.files import atomic_file
+
+Row = dict[str, Any]  # "step", and a number for each metric
+
+
+def to_json(row: Row, indent: int | None = None) -> str:
+    """Strict JSON: NaN and infinity become null."""
+    finite = {key: None if isinstance(v, float) and not math.isfinite(v) else v for key, v in row.items()}
+    return json.dumps(finite, indent=indent, ensure_ascii=False) + "\n"
+
+
+def read_log(path: Path) -> Iterator[Row]:
+    """Its rows. A damaged line, such as one that a kill cut short, is left out."""
+    return (row for _, row in _lines(path) if row)
+
+
+def append_to_log(path: Path, *rows: Row) -> None:
+    with path.open("ab") as file:
+        file.write("".join(map(to_json, rows)).encode())
+
+
+def continue_log(run: Any, name: str) -> Iterator[Row]:
+    """Begin a log of the `RunFolder` with the rows up to its checkpoint, and yield them. The later ones come again.
+
+    Lines that leave the run's own log are kept in NAME.dropped.
+    """
+    if run.earlier_folder is None or not (earlier := run.earlier_folder / name).is_file():
+        return
+    damaged = 0
+    with atomic_file(run.path / name) as file:
+        for line, row in _lines(earlier):
+            if row and row["step"] <= run.first_step:
+                file.write(line)
+                yield row
+                continue
+            damaged += not row
+            if run.in_place:
+                with (run.path / f"{name}.dropped").open("ab") as dropped:
+                    dropped.write(line)
+    if damaged:
+        kept = f" They are kept in {name}.dropped." * run.in_place
+        say(f"Warning: {earlier} has {damaged} damaged line(s), which are left out.{kept}")
+
+
+def _lines(path: Path) -> Iterator[tuple[bytes, Row | None]]:
+    if not path.is_file():
+        return
+    with path.open("rb") as file:
+        for line in filter(None, map(bytes.strip, file)):
+            try:
+                row = json.loads(line)
+            except ValueError:
+                row = None
+            yield line + b"\n", row if isinstance(row, dict) and type(row.get("step")) in (int, float) else None

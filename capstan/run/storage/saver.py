@@ -1,0 +1,61 @@
+"""Every checkpoint goes through here, also those of a ModelCheckpoint, and so gets the run's record."""
+
+import copy
+from collections.abc import Callable
+from concurrent import futures
+from pathlib import Path
+from typing import Any
+
+import torch
+from lightning.pytorch.plugins import CheckpointIO
+from torch.utils._pytree import tree_leaves
+
+from capstan.run.storage.checkpoint_io import read_checkpoint, write_checkpoint
+
+
+class Saver(CheckpointIO):
+    """Writes one checkpoint at a time. While `then` is set, it writes a copy in the background, and then calls that."""
+
+    def __init__(self, trainer: Any) -> None:
+        self._trainer, self._folder = trainer, trainer.folder
+        self.then: Callable[[], None] | None = None
+        self._writing: futures.Future[None] | None = None
+        self._copy: dict[str, Any] = {}  # held until the next, or recording a CUDA graph would unpin its memory
+
+    def save_checkpoint(self, checkpoint: dict[str, Any], path: Any, storage_options: Any = None) -> None:
+        self.check(wait=True)
+        checkpoint, then = checkpoint | {"capstan": self._folder.record(self._trainer)}, self.then
+        if then is None:
+            return write_checkpoint(checkpoint, Path(path))
+
+        def write() -> None:
+            write_checkpoint(self._copy, Path(path))
+            then()
+
+        self._copy.clear()
+        self._copy = _in_main_memory(checkpoint, self._trainer.strategy.root_device)
+        thread = futures.ThreadPoolExecutor(1, "checkpoint")
+        self._writing = thread.submit(write)
+        thread.shutdown(wait=False)
+
+    def check(self, wait: bool) -> None:
+        """Raise what went wrong in the background."""
+        if self._writing and (wait or self._writing.done()):
+            writing, self._writing = self._writing, None
+            writing.result()
+
+    def load_checkpoint(self, path: Any, map_location: Any = None, weights_only: bool | None = None) -> dict[str, Any]:
+        checkpoint, self._folder.resumed = self._folder.resumed, None  # read and checked before the trainer was built
+        return checkpoint or read_checkpoint(path)
+
+    def remove_checkpoint(self, path: Any) -> None:
+        Path(path).unlink(missing_ok=True)
+
+
+def _in_main_memory(checkpoint: dict[str, Any], device: torch.device) -> dict[str, Any]:
+    """A copy that training cannot change. From a GPU it lies in pinned memory, which is slow to get."""
+    tensors = (leaf for leaf in tree_leaves(checkpoint) if isinstance(leaf, torch.Tensor))
+    copies = {id(tensor): tensor.detach().to("cpu", non_blocking=tensor.is_cuda, copy=True) for tensor in tensors}
+    if device.type == "cuda":
+        torch.cuda.synchronize(device)
+    return copy.deepcopy(checkpoint, copies)

@@ -1,0 +1,1 @@
+"""Conversations: the forms that a row can hold, and the template that turns one into tokens."""

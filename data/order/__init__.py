@@ -1,0 +1,1 @@
+"""From stored documents to rows: holding some out, packing the rest, and their order."""

@@ -1,0 +1,110 @@
+"""Compiled FlexAttention, with a block mask built straight from each query's first key."""
+
+from collections.abc import Mapping
+from typing import Any
+
+import torch
+from torch import Tensor
+from torch.nn.attention import flex_attention as flex
+
+from model.attention.backend import Backend
+from model.attention.backends.tanh import approx_tanh
+from model.attention.backends.tiles import flex_tiles
+from model.attention.mask import Mask, last_queries
+from model.attention.score_mods import ScoreMod, Scoring
+from model.config import DecoderConfig, SettingError
+
+
+def block_mask(mask: Mask, queries: int, keys: int, device: torch.device, rows: int, size: int = 128) -> flex.BlockMask:
+    """Flex's form of `mask`, in blocks of `size`. It costs one number per token, not one per pair."""
+    offset = mask.offset(queries, keys)
+    first = mask.first_keys(queries, keys, device).expand(rows, -1).contiguous()
+    own_key = torch.arange(queries, dtype=torch.int32, device=device) + offset
+    own_query = torch.arange(keys, dtype=torch.int32, device=device) - offset
+
+    def sees(b: Tensor, h: Tensor, i: Tensor, j: Tensor) -> Tensor:
+        return (j >= first[b, i]) & (j <= i + offset)
+
+    by_query = _blocks(first, own_key.expand(rows, -1) + 1, keys, size)
+    by_key = _blocks(own_query.expand(rows, -1), last_queries(first, keys) + 1, queries, size)
+    return flex.BlockMask((queries, keys), *by_query, *by_key, BLOCK_SIZE=(size, size), mask_mod=sees)
+
+
+def _blocks(starts: Tensor, stops: Tensor, length: int, size: int) -> tuple[Tensor, Tensor, Tensor, Tensor]:
+    """Token t touches [starts[t], stops[t]) of `length`, and neither bound falls along a row.
+
+    For each block of tokens: the count and list of the blocks it touches in part, then of those it covers in full.
+    """
+    count = -(-length // size)
+    bounds = torch.stack([starts, stops]).clamp(0, length)
+    last = (torch.arange(0, starts.shape[1], size, device=starts.device) + size - 1).clamp(max=starts.shape[1] - 1)
+    (lowest_start, lowest_stop), (highest_start, highest_stop) = bounds[:, :, None, ::size], bounds[:, :, None, last]
+    begin, full_begin = lowest_start // size, (highest_start + size - 1) // size
+    full = (lowest_stop // size - full_begin).clamp(min=0)
+    partial = ((highest_stop + size - 1) // size - begin - full).clamp(min=0)
+
+    steps = torch.arange(count, dtype=torch.int32, device=starts.device)
+    partial_list = begin[..., None] + steps
+    partial_list = partial_list + (partial_list >= full_begin[..., None]) * full[..., None]
+    full_list = full_begin[..., None] + steps
+    return partial.contiguous(), partial_list % count, full.contiguous(), full_list % count
+
+
+# With fullgraph=True, reaching Dynamo's recompile limit raises. Without it, Flex would go on unfused.
+@torch.compile(fullgraph=True, dynamic=False)
+def flex_attention(
+    q: Tensor,
+    k: Tensor,
+    v: Tensor,
+    scoring: Scoring,
+    blocks: flex.BlockMask,
+    *,
+    offset: int | None = None,
+    key_offset: int = 0,
+    return_lse: bool = False,
+    kernel_options: Mapping[str, Any] | None = None,
+) -> tuple[Tensor, Tensor | None]:
+    """Output and, on request, LSE, on [rows, heads, length, head_dim]. The offsets are those of the `Mask`."""
+    offset = k.shape[2] - q.shape[2] if offset is None else offset
+    options: Any = dict(kernel_options or {})
+    if q.is_cuda:
+        options.setdefault("BACKEND", "TRITON")  # short rows would get the decoding kernel, which takes other tiles
+    out, extras = flex.flex_attention(
+        q,
+        k,
+        v,
+        scoring.score_mod(q.shape[1], offset, key_offset),
+        blocks,
+        scale=scoring.scale,
+        enable_gqa=q.shape[1] != k.shape[1],
+        kernel_options=options,
+        return_aux=flex.AuxRequest(lse=return_lse),
+    )
+    return out, extras.lse
+
+
+class Flex(Backend):
+    reads_first_keys = True
+
+    def __init__(self, config: DecoderConfig, device: torch.device, dtype: torch.dtype) -> None:
+        super().__init__(config, device, dtype)
+        if config.attention.approx_tanh:
+            self.tanh = approx_tanh
+        given = config.attention.kernel_options
+        self.kernel_options = flex_tiles(device, dtype, config.head_dim) if given is None else dict(given)
+        sizes = {self.kernel_options.get(f"SPARSE_{side}_BLOCK_SIZE", 128) for side in ("Q", "KV")}
+        if len(sizes) > 1:
+            raise SettingError("In model.attention.kernel_options, the two SPARSE_*_BLOCK_SIZE must be equal.")
+
+    def plan(self, mask: Mask, tokens: Tensor) -> flex.BlockMask:
+        rows, length = tokens.shape
+        size = self.kernel_options.get("SPARSE_Q_BLOCK_SIZE", 128)
+        blocks = block_mask(mask, length, length, tokens.device, rows, size)
+        # Inductor refuses a block smaller than its own default tiles, whatever tiles are asked for. The kernels read
+        # the true size from the options.
+        blocks.BLOCK_SIZE = (128, 128)
+        return blocks
+
+    def attend(self, qkv: Tensor, plan: flex.BlockMask, custom: ScoreMod | None, dropout: float) -> Tensor:
+        out, _ = flex_attention(*self.split(qkv), self.scoring(custom), plan, kernel_options=self.kernel_options)
+        return out.transpose(1, 2)

@@ -1,0 +1,181 @@
+"""Continue prompts token by token, with a key/value cache. A prompt gets the same tokens alone and in a batch."""
+
+import random
+from collections import Counter
+from collections.abc import Callable, Container, Iterator, Sequence
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor
+
+from model.attention.cache import KeyValueCache
+from model.attention.layer import Attention
+from model.attention.score_mods import LearnedAlibi
+from model.backends.hardware import is_nvidia
+from model.checks.soundness import cache_is_exact
+from model.config import SettingError
+from model.decoder import Decoder
+from model.decoder import plain_decoder as plain_decoder
+from model.generation.backends import for_decoding
+from model.generation.sampling import MAX_TOKENS as MAX_TOKENS
+from model.generation.sampling import Sampling as Sampling
+from model.generation.sampling import draw
+from model.generation.step import Step
+
+QUERIES_AT_ONCE = 512  # the reference attention holds a score for every query and key
+STEPS_AHEAD = 8  # that a GPU is given before the host waits for their tokens
+
+Prompts = Sequence[Sequence[int]]
+
+
+def sees_its_place(decoder: Decoder) -> bool:
+    """Whether a text's place in a batch may change its scores: a user's score mod is told rows and columns."""
+    score_mod = _attention_layers(decoder)[0].score_mod
+    return score_mod is not None and type(score_mod) is not LearnedAlibi
+
+
+def _attention_layers(decoder: Decoder) -> list[Attention]:
+    return [module for module in decoder.modules() if isinstance(module, Attention)]
+
+
+def feed(decoder: Decoder, tokens: Tensor, document_ids: Tensor, caches: Sequence[KeyValueCache]) -> Iterator[Tensor]:
+    """The states of `tokens`, which follow those in `caches`, a slice at a time. Memory grows only with the length."""
+    for part in tokens.split(QUERIES_AT_ONCE, 1):
+        yield decoder(part, document_ids[:, : caches[0].length + part.shape[1]], alone=True, caches=caches)
+
+
+class Generator:
+    """Decodes in `dtype`, on the decoder's device. Keep it between calls: it reuses its cache and its CUDA graphs.
+
+    In a dtype other than that of the weights it works on a copy of them, which later training does not reach.
+    """
+
+    def __init__(self, decoder: Decoder, dtype: torch.dtype | None = None) -> None:
+        self.device = decoder.head_weight.device
+        self.decoder, self.paths = for_decoding(decoder, dtype or decoder.dtype)
+        self.fixed = cache_is_exact(decoder, fixed=True)
+        self.cached = self.fixed or cache_is_exact(decoder)
+        if self.fixed:
+            self.paths["step"] = "CUDA graph" if is_nvidia(self.device) else "eager"
+        elif self.cached:
+            self.paths["step"] = "eager, since the model's code gives other results at a fixed shape"
+        else:
+            self.paths["step"] = "the whole text again, since the model's code gives other results through a cache"
+        self._idle: Step | None = None
+
+    def describe(self) -> str:
+        return ", ".join(f"{part} {path}" for part, path in self.paths.items())
+
+    def stream(
+        self,
+        prompts: Prompts,
+        stop_ids: Container[int],
+        sampling: Sampling,
+        batch_size: int = 16,
+        dropped: Container[int] = (),
+        cached: bool = True,
+    ) -> Iterator[tuple[int, int]]:
+        """(number of the prompt, its next token) as they come, until each has come to a stop id or `max_new_tokens`.
+
+        A prompt is all that the model reads, so one that begins a text starts with end-of-text. The caller can end
+        one early, by adding its number to `dropped`. Without `cached`, every step computes the whole text again.
+        """
+        streams = _random_streams(prompts, sampling)
+        size = batch_size if self.cached and not sees_its_place(self.decoder) else 1
+        continued = self._continued if cached and self.cached else self._recomputed
+
+        def tokens() -> Iterator[tuple[int, int]]:
+            for first in range(0, len(prompts) if sampling.max_new_tokens else 0, size):
+                batch = slice(first, first + size)
+                running = list(range(len(prompts))[batch])
+                for chosen in continued(*_left_padded(prompts[batch], self.device), streams[batch], sampling):
+                    running = [n for n in running if chosen[n - first] not in stop_ids]
+                    yield from ((n, chosen[n - first]) for n in running)
+                    if not (running := [n for n in running if n not in dropped]):
+                        break
+
+        return tokens()
+
+    def generate(
+        self, prompts: Prompts, stop_ids: Container[int], sampling: Sampling, batch_size: int = 16, cached: bool = True
+    ) -> list[list[int]]:
+        """Each prompt's new tokens, without the stop id that may have ended them."""
+        continuations: list[list[int]] = [[] for _ in prompts]
+        for number, token in self.stream(prompts, stop_ids, sampling, batch_size, cached=cached):
+            continuations[number].append(token)
+        return continuations
+
+    @torch.no_grad()
+    def _continued(
+        self, tokens: Tensor, document_ids: Tensor, streams: Sequence[random.Random], sampling: Sampling
+    ) -> Iterator[list[int]]:
+        """Each step's tokens. The prompts go through in slices, and every later token through the fixed step."""
+        end = tokens.shape[1] + sampling.max_new_tokens
+        step, self._idle = self._idle, None  # two streams at once must not share it
+        if step is None or not step.fits(len(tokens), end, sampling):
+            del step  # frees its cache first
+            step = Step(self.decoder, len(tokens), end, sampling, self.fixed)
+        try:
+            *_, states = feed(self.decoder, tokens, document_ids, step.cleared_caches())
+            yield from step.begin(document_ids, states, draw(streams, sampling.max_new_tokens))
+            while step.length < end:
+                yield from step.advance(min(STEPS_AHEAD if step.graphed else 1, end - step.length))
+        finally:
+            if step.waits:
+                self.paths["step"] = "eager, since the model's code makes the host wait for the GPU"
+            self._idle = step
+
+    @torch.no_grad()
+    def _recomputed(
+        self, tokens: Tensor, document_ids: Tensor, streams: Sequence[random.Random], sampling: Sampling
+    ) -> Iterator[list[int]]:
+        """The same without a cache: the reference."""
+        for _ in range(sampling.max_new_tokens):
+            logits = self.decoder.logits(self.decoder(tokens, document_ids, alone=True)[:, -1])
+            chosen = sampling.choose(logits[:, : self.decoder.config.vocab_size], streams)
+            tokens, document_ids = torch.cat([tokens, chosen[:, None]], 1), F.pad(document_ids, (0, 1), value=1)
+            yield chosen.tolist()
+
+
+def _random_streams(prompts: Prompts, sampling: Sampling) -> list[random.Random]:
+    seen: Counter[tuple[int, ...]] = Counter()
+    streams = []
+    for prompt in map(tuple, prompts):
+        if len(prompt) + sampling.max_new_tokens > MAX_TOKENS:
+            raise SettingError(
+                f"A prompt of {len(prompt):,} tokens and max_new_tokens={sampling.max_new_tokens} are over the limit "
+                f"of {MAX_TOKENS:,} tokens. Shorten either."
+            )
+        seen[prompt] += 1  # a prompt given twice gets two different samples
+        streams.append(random.Random(f"{sampling.seed} {seen[prompt]} {prompt}"))
+    return streams
+
+
+def _left_padded(prompts: Prompts, device: torch.device) -> tuple[Tensor, Tensor]:
+    """The tokens and their document ids."""
+    longest = max(map(len, prompts))
+    tokens = torch.stack([F.pad(torch.tensor(prompt), (longest - len(prompt), 0)) for prompt in prompts])
+    document_ids = torch.stack([torch.arange(longest) >= longest - len(prompt) for prompt in prompts]).int()
+    return tokens.to(device), document_ids.to(device)
+
+
+def stream_tokens(
+    decoder: Decoder, prompts: Prompts, end_of_text: int, sampling: Sampling, batch_size: int = 16, cached: bool = True
+) -> Iterator[tuple[int, int]]:
+    """`Generator.stream` for a single use."""
+    return Generator(decoder).stream(prompts, {end_of_text}, sampling, batch_size, cached=cached)
+
+
+def generate(
+    decoder: Decoder, prompts: Prompts, end_of_text: int, sampling: Sampling, batch_size: int = 16, cached: bool = True
+) -> list[list[int]]:
+    """`Generator.generate` for a single use."""
+    return Generator(decoder).generate(prompts, {end_of_text}, sampling, batch_size, cached)
+
+
+def continuation_text(decode: Callable[[list[int]], str], prompt: Sequence[int], new: Sequence[int]) -> str:
+    """The text that `new` adds to `prompt`, without a last character whose bytes are not all there yet.
+
+    The two are decoded together, since some tokenizers drop the space that a text starts with.
+    """
+    return decode([*prompt, *new])[len(decode([*prompt])) :].rstrip("\ufffd")
