@@ -21,4 +21,6 @@ rank_timeout_minutes: 30 # how long a rank waits for the others, also while they
 resume: null # a run folder or a checkpoint; auto: continue run_dir if it has a checkpoint
 init_from: null # a run folder, a checkpoint, or a Llama's Hub name or folder, whose weights begin a new run
 init_optimizer: false # with init_from: take its optimizer state too
+teacher: null # with +recipe=distill: the run folder, checkpoint or published model to learn from
 allow_code_change: false # open that checkpoint although the model's code now computes something else
+trust: [] # modules whose classes a checkpoint may name; importing one runs its code

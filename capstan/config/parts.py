@@ -16,6 +16,7 @@ from lightning.pytorch.utilities.exceptions import MisconfigurationException
 from lightning.pytorch.utilities.warnings import PossibleUserWarning
 
 from capstan.config.ladder import ladder_record
+from capstan.config.objective import build_loss
 from capstan.config.scaled import describe_derived
 from capstan.refusal import Refusal
 from capstan.run.base import require
@@ -24,7 +25,6 @@ from capstan.run.parallel.sharded import ShardedStrategy, check_shardable
 from capstan.run.parallel.strategy import Hardware, choose_hardware, choose_strategy
 from capstan.run.trainer import RunTrainer
 from data import TextDataModule, Tokenizer
-from losses import LinearCrossEntropy
 from model.optim import OptimConfig
 from model.settings import Count, Rule
 
@@ -61,16 +61,6 @@ _NOT_FOR_A_RUN = {
     stock.BatchSizeFinder: "It restarts the loop, and would change the global batch. Set data.batch_size.",
     stock.LearningRateFinder: "It restarts the loop, and the schedule sets the rate. Sweep optim.lr with -m.",
 }
-
-
-def build_loss(settings: Mapping[str, Any], hardware: Hardware) -> LinearCrossEntropy:
-    _check_keys("loss", settings, LinearCrossEntropy)
-    try:
-        loss = LinearCrossEntropy(**settings)
-        loss.choose(hardware.device, hardware.dtype)
-    except ValueError as error:
-        raise Refusal(str(error)) from error
-    return loss
 
 
 def build_data(
@@ -120,7 +110,7 @@ def build_trainer(
     if isinstance(arguments["strategy"], ShardedStrategy):
         check_shardable(OptimConfig.from_dict(config["optim"]), callbacks)
     run.command, run.notes = list(command), [*describe_derived({} if run.resumed else config), *run.notes]
-    run.code = ladder_record(config)
+    run.code |= ladder_record(config)
     try:
         return RunTrainer(run, callbacks, hardware.environment, loggers=loggers, **arguments)
     except (MisconfigurationException, RuntimeError) as error:

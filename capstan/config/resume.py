@@ -22,8 +22,8 @@ from capstan.refusal import Refusal, say
 from capstan.text import escape, flatten
 
 TOKENIZER = ("data.tokenizer", "data.vocab_size", "data.end_of_text")
-_RETUNED = ("experiment/speedrun", "experiment/scaled")  # their values change from release to release
-_OF_THIS_START = ("run_dir", "resume", "init_from", "init_optimizer", "allow_code_change")
+_RETUNED = ("experiment/speedrun", "experiment/scaled", "experiment/auto")  # they change between releases
+_OF_THIS_START = ("run_dir", "resume", "init_from", "init_optimizer", "allow_code_change", "trust")
 _LENGTH = ("trainer.max_steps", "epochs", "total_tokens")  # the first that is set counts
 _KEEP_LAST = "callbacks.checkpoints.keep_last"
 _STOCK = (
