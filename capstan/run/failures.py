@@ -9,6 +9,7 @@ from lightning.pytorch.utilities.exceptions import MisconfigurationException
 from capstan.refusal import Refusal
 from capstan.run.metrics import Row
 from capstan.run.parallel.ranks import explain_network
+from capstan.run.side_jobs import SharedJobFailed
 from data.batches import split_step
 
 _DISK_ERRORS = (errno.ENOSPC, errno.EDQUOT, errno.EFBIG, errno.EROFS, errno.EACCES)
@@ -35,19 +36,33 @@ def explain(error: Exception, trainer: Any) -> str | None:
         where = error.filename or trainer.folder.path
         advice = f"\nEarlier checkpoints are whole. {trainer.folder.how_to_resume()}" if trainer.folder.is_open else ""
         return f"Could not write to {where} at step {trainer.global_step}: {error.strerror}.{advice}"
+    if trainer.world_size > 1:
+        cause = explain_network(error) or trainer.children.explain(error) or _explain_side_job(error, trainer)
+        if cause:
+            return f"{cause}\n{trainer.folder.how_to_resume()}"
     if isinstance(error, RuntimeError) and any(text in str(error) for text in ("out of memory", "allocate memory")):
         return _out_of_memory(trainer)
-    if trainer.world_size > 1 and (cause := explain_network(error) or trainer.children.explain(error)):
-        return f"{cause}\n{trainer.folder.how_to_resume()}"
     if isinstance(error, MisconfigurationException) or str(error).startswith("Early stopping conditioned on"):
         return f"A callback or a logger is set up wrongly: {error}"
     return None
 
 
+def _explain_side_job(error: Exception, trainer: Any) -> str | None:
+    if not isinstance(error, SharedJobFailed):
+        return None
+    return (
+        f"On rank {trainer.global_rank}, {error}. The other ranks were waiting for its shards, so the run ends.\n"
+        "If that happens again, switch the job off: set callbacks.health, callbacks.samples or callbacks.benchmarks "
+        "to null."
+    )
+
+
 def _out_of_memory(trainer: Any) -> str:
     data = trainer.datamodule
     _, sequences = split_step(data.global_batch_size, data.batch_size, trainer.world_size)
-    options = [f"data.batch_size={sequences // 2} (more micro-batches)"] * (sequences > 1)
+    options = []
+    if sequences > 1:
+        options.append(f"data.batch_size={sequences // 2} (more micro-batches)")
     if not trainer.module.decoder.config.activation_checkpointing:
         options.append("model.activation_checkpointing=true (recompute the blocks)")
     if "step" in trainer.module.paths:

@@ -90,6 +90,15 @@ class DataParallelMesh(ModelParallelStrategy):
         super().setup_environment()
 
 
+def has_unsent_gradients(model: DistributedDataParallel) -> bool:
+    """Whether the backward pass that has just ended left one of DDP's buckets unfilled."""
+    try:
+        model._check_reducer_finalized()
+    except RuntimeError:
+        return True
+    return False
+
+
 def timeout_of(strategy: Strategy) -> timedelta | None:
     """How long its ranks wait for each other."""
     return getattr(strategy, "_timeout", None)

@@ -8,15 +8,24 @@ from typing import Any, TypeVar
 
 from capstan.refusal import Refusal, say
 from data.errors import first_line
+from model.backends.sharding import others_wait
 
 Kind = TypeVar("Kind", bound=type)
 
 
+class SharedJobFailed(RuntimeError):
+    """A side job failed on this rank while the others needed its shards."""
+
+
 class SideJob:
-    """Calls functions, at once or on its own thread. A failure is a warning, and only the first one is printed."""
+    """Calls functions, at once or on its own thread. A failure is a warning, and only the first one is printed.
+
+    The exception is a failure in code that the ranks of a sharded run go through `together`, which ends the run.
+    """
 
     def __init__(self, name: str) -> None:
-        self.name, self.failed = name, False
+        self.name = name
+        self.failed = False
         self._calls: queue.SimpleQueue[Callable[[], Any] | None] = queue.SimpleQueue()
         self._thread: threading.Thread | None = None
 
@@ -26,8 +35,11 @@ class SideJob:
         except Refusal:
             raise
         except Exception as error:
+            failure = f"{self.name} failed ({type(error).__name__}: {first_line(error)})"
+            if others_wait(error):
+                raise SharedJobFailed(failure) from error
             if not self.failed:
-                say(f"Warning: {self.name} failed ({type(error).__name__}: {first_line(error)}). The run goes on.")
+                say(f"Warning: {failure}. The run goes on.")
             self.failed = True
 
     def submit(self, function: Callable[..., Any], *arguments: Any, **named: Any) -> None:

@@ -12,6 +12,7 @@ import torch
 import torch.distributed as dist
 
 from capstan.run import STOP_SIGNALS, exits_after_the_run
+from capstan.run.parallel.lifelines import Lifelines
 
 
 class Stopped(BaseException):
@@ -28,11 +29,13 @@ class StepRequests:
         self._first_interrupt: float | None = None
         self._previous: dict[int, Any] = {}
         self._group: Any = None
+        self._lifelines: Lifelines | None = None
 
     def listen(self, timeout: timedelta | None = None) -> None:
         if dist.is_available() and dist.is_initialized():
             # On the CPU, so that agreeing never waits for a GPU.
             self._group = dist.new_group(backend="gloo", timeout=timeout)
+            self._lifelines = Lifelines(self._group)
         if threading.current_thread() is threading.main_thread():
             self._previous = {number: signal.signal(number, self._on_signal) for number in STOP_SIGNALS}
 
@@ -53,16 +56,43 @@ class StepRequests:
         dist.all_gather_object(values, value, self._group)
         return values
 
+    def broadcast(self, obj: Any, src: int = 0) -> Any:
+        """Rank `src`'s `obj`, on every rank. Unlike Lightning's, it does not wait for the GPU."""
+        shared = [obj]
+        if self._group is not None:
+            dist.broadcast_object_list(shared, src, self._group)
+        return shared[0]
+
     def barrier(self) -> None:
         if self._group is not None:
             dist.barrier(self._group)
+
+    def lost_rank(self) -> int | None:
+        """The first rank that this one has seen die."""
+        if self._lifelines is None or not self._lifelines.lost:
+            return None
+        return self._lifelines.lost[0]
+
+    def leave(self, has_children: bool) -> None:
+        """Wait until all ranks are done, and destroy their groups, unless a program goes on using them.
+
+        torchrun and srun end all ranks once one has exited non-zero. NCCL's groups can only be destroyed by all ranks
+        at once, so that must come before a rank waits for its children to exit.
+        """
+        if self._lifelines is None:
+            return
+        ending = self.gather(has_children or exits_after_the_run.is_set())
+        self._lifelines.release()
+        if any(ending):
+            dist.destroy_process_group()
 
     def close(self) -> None:
         """Once one rank has exited, srun sends the others SIGTERM. That must not replace a stopped run's exit code."""
         leaving = self.signal and exits_after_the_run.is_set()
         for number, handler in self._previous.items():
             signal.signal(number, signal.SIG_IGN if leaving and number != signal.SIGINT else handler)
-        self._previous, self._group = {}, None
+        self._previous = {}
+        self._group = self._lifelines = None
 
     def _on_signal(self, number: int, _frame: object) -> None:
         if number == signal.SIGINT:

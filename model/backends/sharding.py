@@ -4,7 +4,8 @@ A sharded weight is a DTensor. The functions below `shard` take plain tensors to
 """
 
 from collections import Counter
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
 from typing import Any
 
 import torch
@@ -12,6 +13,8 @@ import torch.distributed as dist
 from torch import Tensor
 
 from model.settings import SettingError
+
+_OTHERS_WAIT = "The other ranks were waiting for this one's shards."
 
 
 def shard(decoder: Any, mesh: Any) -> None:
@@ -33,6 +36,8 @@ def shard(decoder: Any, mesh: Any) -> None:
         # What is outside the blocks stays whole until the backward pass ends, since the loss reads the head.
         sharded = fully_shard(part, mesh=mesh, reshard_after_forward=part is not decoder)
         sharded.set_force_sum_reduction_for_comms(True)  # asked for a mean, gloo has been seen to return the sum
+        if hasattr(sharded, "set_reduce_scatter_unused_params"):  # torch 2.11 lacks it
+            sharded.set_reduce_scatter_unused_params(True)  # an expert may get tokens on some ranks only
 
 
 def is_sharded(tensor: Any) -> bool:
@@ -51,6 +56,22 @@ def shares(count: int, ranks: int) -> list[int]:
     return [max(0, min(most, count - rank * most)) for rank in range(ranks)]
 
 
+@contextmanager
+def together(like: Any) -> Iterator[None]:
+    """Around code that no rank can leave alone if the weight `like` is sharded, since collectives are in it or follow."""
+    try:
+        yield
+    except Exception as error:
+        if is_sharded(like) and like.device_mesh.size() > 1 and not others_wait(error):
+            error.add_note(_OTHERS_WAIT)
+        raise
+
+
+def others_wait(error: Exception) -> bool:
+    """Whether `error` came from code that the ranks run `together`. The run cannot go on after it."""
+    return _OTHERS_WAIT in getattr(error, "__notes__", ())
+
+
 def own_rows(whole: Tensor, like: Any) -> Tensor:
     """The rows of `whole` that this rank holds of `like`."""
     if not is_sharded(like):
@@ -64,15 +85,17 @@ def gather(rows: Tensor, like: Any) -> Any:
         return rows
     from torch.distributed.tensor import DTensor
 
-    shard = DTensor.from_local(rows, like.device_mesh, like.placements, shape=like.shape, stride=like.stride())
-    whole = shard.full_tensor()
-    return whole.cpu() if like.device_mesh.get_local_rank() == 0 else None
+    with together(like):
+        shard = DTensor.from_local(rows, like.device_mesh, like.placements, shape=like.shape, stride=like.stride())
+        whole = shard.full_tensor()
+        return whole.cpu() if like.device_mesh.get_local_rank() == 0 else None
 
 
 def norms(tensors: Sequence[Any], like: Any) -> Tensor:
     """The norm of each tensor. If `like` is sharded, they are this rank's rows, and every rank must call it."""
-    each = torch.stack(torch._foreach_norm([local(tensor) for tensor in tensors]))
-    if is_sharded(like):
-        dist.all_reduce(each.square_(), group=like.device_mesh.get_group())
-        each.sqrt_()
+    with together(like):
+        each = torch.stack(torch._foreach_norm([local(tensor) for tensor in tensors]))
+        if is_sharded(like):
+            dist.all_reduce(each.square_(), group=like.device_mesh.get_group())
+            each.sqrt_()
     return each

@@ -8,12 +8,15 @@ import time
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
+import torch.distributed as dist
+
 from capstan.refusal import Refusal
 from data.errors import first_line
 
 _LOST_PEER = ("Connection closed by peer", "Connection reset by peer", "Broken pipe", "remote process exited")
 _NO_MESH = ("connectFullMesh", "Unable to find address for")
 _TIMED_OUT = ("Timed out waiting", "Timed out after", "timed out after", "wait timeout after")
+_GONE = "has died or cannot be reached. Its own output, or the launcher's, says why."
 _SECONDS_TO_NOTICE = 10
 
 
@@ -25,7 +28,8 @@ def require_agreement(views: Sequence[Mapping[str, Any]]) -> None:
                 f"Rank {rank} would start at step {view['step']}, and rank 0 at {views[0]['step']}.\n"
                 "Put run_dir on a file system that all nodes share."
             )
-        if keys := sorted(key for key in {*view, *views[0]} if view.get(key) != views[0].get(key)):
+        keys = sorted(key for key in {*view, *views[0]} if view.get(key) != views[0].get(key))
+        if keys:
             raise Refusal(
                 f"Rank {rank} has other data or settings than rank 0: {', '.join(keys)}.\n"
                 "Give every node the same command, and the same files under data.path and data.valid_path."
@@ -53,21 +57,29 @@ class Children:
     """The ranks that this process started. Under torchrun and SLURM there are none."""
 
     def __init__(self, processes: Sequence[subprocess.Popen[bytes]] = ()) -> None:
-        self.processes, self._closing = processes, threading.Event()
+        self.processes = processes
+        self._closing = threading.Event()
 
-    def watch(self, last_words: Callable[[str], None]) -> None:
-        """NCCL waits for a dead rank until its timeout. If this process has not noticed one soon, end it."""
+    def watch(self, last_words: Callable[[str], None], lost_rank: Callable[[], int | None] = lambda: None) -> None:
+        """NCCL waits for a dead rank until its timeout. If this process has not noticed one soon, end it.
+
+        `lost_rank` tells of one that is no child of this process.
+        """
 
         def work() -> None:
-            while not self._closing.wait(1):
-                if (death := self._death()) and not self._closing.wait(_SECONDS_TO_NOTICE):
-                    self.close(kill=True)
-                    try:
-                        last_words(death)
-                    finally:
-                        os._exit(1)
+            while self._death() is None and lost_rank() is None:
+                if self._closing.wait(1):
+                    return
+            if self._closing.wait(_SECONDS_TO_NOTICE):
+                return
+            death = self._death() or f"Rank {lost_rank()} {_GONE}"
+            self.close(kill=True)
+            try:
+                last_words(death)
+            finally:
+                os._exit(1)
 
-        if self.processes:
+        if self.processes or dist.is_initialized():
             threading.Thread(target=work, name="ranks", daemon=True).start()
 
     def explain(self, error: Exception) -> str | None:
@@ -77,9 +89,7 @@ class Children:
         deadline = time.monotonic() + _SECONDS_TO_NOTICE
         while self.processes and not self._death() and time.monotonic() < deadline:
             time.sleep(0.05)
-        return (
-            self._death() or "Another rank has died or cannot be reached. Its own output, or the launcher's, says why."
-        )
+        return self._death() or f"Another rank {_GONE}"
 
     def close(self, kill: bool) -> None:
         self._closing.set()
@@ -92,11 +102,14 @@ class Children:
 
     def _death(self) -> str | None:
         """Ranks that lose another exit with 1, so one that a signal killed is the likelier cause."""
-        ended = [(code, rank) for rank, process in enumerate(self.processes, 1) if (code := process.poll())]
+        codes = [process.poll() for process in self.processes]
+        ended = [(code, rank) for rank, code in enumerate(codes, start=1) if code]
         if not ended:
             return None
         code, rank = min(ended)
         if code > 0:
             return f"Rank {rank} died with exit code {code}. Its error is above."
-        hint = ", which is also how the system ends a process when memory runs out" * (code == -signal.SIGKILL)
-        return f"Rank {rank} died: it was killed by {signal.Signals(-code).name}{hint}."
+        cause = signal.Signals(-code).name
+        if code == -signal.SIGKILL:
+            cause += ", which is also how the system ends a process when memory runs out"
+        return f"Rank {rank} died: it was killed by {cause}."

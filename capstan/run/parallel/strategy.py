@@ -20,17 +20,17 @@ from lightning.pytorch.utilities.exceptions import MisconfigurationException
 
 from capstan.refusal import Refusal, say
 from capstan.run.base import require
-from capstan.run.internals import MainStreamDDP, forks_ranks
+from capstan.run.internals import forks_ranks
+from capstan.run.parallel.replicated import ReplicatedStrategy
 from capstan.run.parallel.sharded import ShardedStrategy
 from model.backends.hardware import DTYPES
 from model.settings import Count, Positive
 
 _PRECISION_ALIASES = {"32": "32-true", "bf16": "bf16-mixed", "16": "16-mixed"}
-_DDP = partial(MainStreamDDP, gradient_as_bucket_view=True)
 STRATEGIES: dict[str, Callable[..., Strategy]] = {
-    "ddp": _DDP,
-    "ddp_find_unused_parameters_false": _DDP,
-    "ddp_find_unused_parameters_true": partial(_DDP, find_unused_parameters=True),
+    "ddp": ReplicatedStrategy,
+    "ddp_find_unused_parameters_false": ReplicatedStrategy,
+    "ddp_find_unused_parameters_true": partial(ReplicatedStrategy, find_unused_parameters=True),
     "fsdp2": ShardedStrategy,
 }
 _LAST_STEP_ID = 2**32 - 17  # SLURM gives its batch shell and its interactive shell higher ones, or none
