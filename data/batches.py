@@ -83,18 +83,23 @@ class ScoringBatches(Dataset[Batch]):
         packers = [BestFit(documents.lengths, seq_len) for documents in sets]  # it cuts at exactly those windows
         self.layouts: list[Layout] = [packer.layout(shuffler(0)) for packer in packers]
         self.starts = np.cumsum([0] + [packer.rows for packer in packers])
+        # Each set's rows are spread evenly over the batches, so that the first few batches give each set its share.
+        times = [(np.arange(packer.rows) + 0.5) / packer.rows for packer in packers]
+        self.order = np.argsort(np.concatenate([[], *times]), kind="stable")
 
     def __len__(self) -> int:
-        return -(-int(self.starts[-1]) // (self.rows * self.world_size))
+        return -(-len(self.order) // (self.rows * self.world_size))
 
     def __iter__(self) -> Iterator[Batch]:
         return (self[number] for number in range(len(self)))
 
     def __getitem__(self, number: int) -> Batch:
         first = (number * self.world_size + self.rank) * self.rows
-        source, rows = torch.zeros(self.rows, dtype=torch.int64), []
-        for row in range(first, min(first + self.rows, int(self.starts[-1]))):
-            source[row - first] = which = int(self.starts.searchsorted(row, side="right")) - 1
+        source = torch.zeros(self.rows, dtype=torch.int64)
+        rows = []
+        for place, row in enumerate(self.order[first : first + self.rows].tolist()):
+            which = int(self.starts.searchsorted(row, side="right")) - 1
+            source[place] = which
             rows.append((self.sets[which], self.layouts[which](row - int(self.starts[which]))))
         return _assemble(rows, self.rows, self.seq_len) | {"source": source}
 

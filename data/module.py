@@ -13,6 +13,7 @@ from data.corpus import Corpus, valid_identity
 from data.errors import NUMBER, DataError, check, check_count
 from data.loader import step_loader
 from data.order.rows import SourceRows
+from data.store.tokens import Conversations
 from data.summary import describe_run
 from data.tokenizer.encoding import Tokenizer
 
@@ -68,6 +69,14 @@ class TextDataModule(LightningDataModule):
     def valid_bytes(self) -> dict[str, int]:
         """Each validation set's UTF-8 bytes, in the order of a batch's `source`. 0 if the tokenizer loses some."""
         return {name: 0 if self.loses_text else held.bytes for name, held in self.validation.items()}
+
+    def valid_prompts(self, count: int) -> list[list[int]]:
+        """The ids before the first answer, for up to `count` validation conversations."""
+        prompts = []
+        for held in self.validation.values():
+            if isinstance(held.documents, Conversations):
+                prompts += map(held.documents.prompt, range(min(count, len(held.documents))))
+        return prompts[:count]
 
     def identity(self) -> dict[str, Any]:
         """Whatever decides the order of training tokens. Paths, batch sizes, workers and ranks do not."""

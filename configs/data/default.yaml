@@ -8,6 +8,7 @@ valid_fraction: 0.01  # the share held out, up to about 5M tokens
 drop_overlap: false  # leave out of training the texts that are also in the validation files
 
 text_field: text  # the field or column that holds the text; dots lead into nested fields
+prefer_conversations: false  # in a row that holds both, take the conversation and not `text`; warn if there is none
 text_unit: file  # a document of a text or Markdown file: file, paragraph or line
 format: null  # jsonl, json, csv, tsv, text, parquet, arrow or bin. null: by extension
 encoding: null  # null: UTF-8, or UTF-16 where the file shows it

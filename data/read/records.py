@@ -46,15 +46,18 @@ class ReadSettings:
     split: str | None = "train"
     revision: str | None = None
     rules: int = RULES
+    prefer_conversations: bool = False
 
     def __post_init__(self) -> None:
         for name, value in vars(self).items():
-            if value is not None and name != "rules":  # YAML reads a column or a revision called 2024 as a number
+            # YAML reads a column or a revision called 2024 as a number.
+            if value is not None and name not in ("rules", "prefer_conversations"):
                 object.__setattr__(self, name, str(value))
         if self.text_field is None:
             raise DataError("data.text_field=null names no field. Give the field or column that holds the text.")
         check_choice("text_unit", self.text_unit, ("file", "paragraph", "line"))
         check_choice("on_error", self.on_error, ("raise", "skip"))
+        check_choice("prefer_conversations", self.prefer_conversations, (True, False))
         check_choice("rules", self.rules, tuple(range(1, RULES + 1)))
         try:
             codecs.lookup(self.encoding or "utf-8")

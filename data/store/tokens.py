@@ -163,6 +163,12 @@ class Conversations(Documents):
         inputs[:] = np.maximum(tokens[:-1], ~tokens[:-1])
         targets[:] = np.where(tokens[1:] < 0, IGNORE_INDEX, tokens[1:])
 
+    def prompt(self, document: int) -> list[int]:
+        """The ids that come before the first learned token."""
+        start = int(self.starts[document])
+        tokens = self.read(start - 1, start + int(self.lengths[document]))
+        return (~tokens[: np.argmax(tokens >= 0)]).tolist()
+
 
 class StoreWriter:
     """Appends to a store, after dropping whatever was written past its manifest. The caller holds the lock."""

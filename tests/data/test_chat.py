@@ -192,6 +192,8 @@ def test_conversations_are_packed_whole_and_only_their_answers_count(tmp_path, c
     expected = (f"<|endoftext|>user:\n{row['instruction']}<|endoftext|>assistant:\nAB" for row in rows[:60])
     assert sorted(seen) == sorted(expected)
     assert module.valid_bytes == {"a": 2 * len(module.validation["a"].documents)}
+    prompts = [module.tokenizer.decode(ids) for ids in module.valid_prompts(2)]
+    assert len(prompts) == 2 and all(prompt + "AB" in seen for prompt in prompts)
     assert Tokenizer.from_state(module.tokenizer.state()).chat_template == BUILT_IN_TEMPLATE
     with pytest.raises(DataError, match=r"No conversation .* fits data.seq_len=8"):
         TextDataModule(path=path, seq_len=8, cache_dir=cache).prepare()

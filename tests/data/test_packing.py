@@ -153,6 +153,15 @@ def test_validation_scores_each_window_once(sizes, boundary, seq_len, rows, rank
     assert all(len(window) == seq_len or window[-1][1] == EOT for window in windows)
 
 
+@pytest.mark.parametrize("ranks", [1, 3])
+def test_the_first_validation_batches_give_each_source_its_share(ranks):
+    documents = numbered([7] * 120)
+    loaders = [ScoringBatches([documents[:90], documents[90:]], 8, 4, rank, ranks) for rank in range(ranks)]
+    for limit in (1, 2, 5):
+        sources = torch.cat([loader[number]["source"] for loader in loaders for number in range(limit)])
+        assert sources.float().mean() == 0.25
+
+
 @given(st.lists(st.lists(st.integers(0, 9), min_size=1, max_size=8), max_size=12))
 def test_packed_sequences_are_where_they_are_said_to_be(sequences):
     batch, places = pack_sequences([(inputs, [token + 1 for token in inputs]) for inputs in sequences], 8)
