@@ -15,6 +15,7 @@ cautious_decay: false # Muon decays only the weights that its update shrinks too
 schedule: wsd # wsd (warmup, stable, linear decay) | cosine | {_target_: ...}
 warmup: 0.1 # share of the run
 warmup_steps: null # the warmup in steps, in place of that share
+ignore_warmup_steps: false # +recipe=anneal sets it, since its command may repeat the run's warmup_steps
 decay: 0.4 # share of the run; wsd only
 min_lr_share: 0.0 # share of the rate that the decay ends at
 

@@ -6,4 +6,5 @@ init_optimizer: true
 optim:
   schedule: wsd
   warmup: 0.0
+  ignore_warmup_steps: true
   decay: 1.0

@@ -1,8 +1,11 @@
 """Clipping, fp16 loss scaling and the skipping of bad steps, decided on the device from one norm."""
 
+import math
+
 import torch
 from torch import Tensor
 
+from model.backends.private import update_loss_scale
 from model.backends.sharding import norms
 
 _INITIAL_LOSS_SCALE = 2.0**16
@@ -22,7 +25,10 @@ class GradientGuard:
     """
 
     def __init__(self, clip: float | None, spike_factor: float | None, scale_loss: bool, device: torch.device) -> None:
-        self.clip, self.spike_factor, self.scale_loss = clip, spike_factor, scale_loss
+        self.clip = clip
+        self.spike_factor = spike_factor
+        self.scale_loss = scale_loss
+        # The tensors are the state that a checkpoint holds, under these names.
         self.loss_scale = torch.full((), _INITIAL_LOSS_SCALE, device=device)
         self.steps_at_scale = torch.zeros((), dtype=torch.int32, device=device)
         self.usual_norm = torch.zeros((), device=device)
@@ -35,23 +41,32 @@ class GradientGuard:
         norm = torch.linalg.vector_norm(norms(gradients, gradients[0]))
         if self.scale_loss:
             norm = norm / self.loss_scale
-        keep = finite = norm < float("inf")  # false for NaN too
-        divisor = None if self.clip is None else (norm / self.clip).clamp_(min=1.0)
+        is_finite = norm < math.inf  # false for NaN too
+        divisor = self._divisor(norm)
         if self.scale_loss:
-            divisor = self.loss_scale.clone() if divisor is None else divisor * self.loss_scale
-            torch._amp_update_scale_(
-                self.loss_scale, self.steps_at_scale, (~finite).float(), 2.0, 0.5, _STEPS_TO_DOUBLE_SCALE
-            )
+            update_loss_scale(self.loss_scale, self.steps_at_scale, (~is_finite).float(), _STEPS_TO_DOUBLE_SCALE)
+
+        is_good = is_finite
         if self.spike_factor is not None:
-            limit = torch.where(self.norms_seen < _SPIKE_MEMORY, float("inf"), self.spike_factor * self.usual_norm)
-            keep = finite & (norm <= limit)
-            self.norms_seen += finite
-            counted = torch.where(finite, torch.minimum(norm, limit), self.usual_norm)
-            self.usual_norm += (counted - self.usual_norm) / self.norms_seen.clamp(1, _SPIKE_MEMORY)
-        skip = (~keep).float()
+            is_good = is_finite & self._is_usual(norm, is_finite, self.spike_factor)
+        skip = (~is_good).float()
         self.skipped += skip
         self.skipped_in_a_row.add_(1).mul_(skip)
         return norm, divisor, skip
+
+    def _divisor(self, norm: Tensor) -> Tensor | None:
+        if self.clip is None:
+            return self.loss_scale.clone() if self.scale_loss else None
+        clipping = (norm / self.clip).clamp_(min=1.0)
+        return clipping * self.loss_scale if self.scale_loss else clipping
+
+    def _is_usual(self, norm: Tensor, is_finite: Tensor, spike_factor: float) -> Tensor:
+        """Whether the norm is no spike. A finite one enters the running mean."""
+        limit = torch.where(self.norms_seen < _SPIKE_MEMORY, math.inf, spike_factor * self.usual_norm)
+        counted = torch.where(is_finite, torch.minimum(norm, limit), self.usual_norm)
+        self.norms_seen += is_finite
+        self.usual_norm += (counted - self.usual_norm) / self.norms_seen.clamp(1, _SPIKE_MEMORY)
+        return norm <= limit
 
     def state_dict(self) -> dict[str, Tensor]:
         return {name: value for name, value in vars(self).items() if isinstance(value, Tensor)}

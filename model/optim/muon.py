@@ -1,15 +1,16 @@
-"""Muon: momentum, then each matrix's update made nearly orthogonal. Matrices of one shape are done as one batch."""
+"""Muon: momentum, then each matrix's update made nearly orthogonal. Weights of one shape are done as one batch."""
 
 import functools
 from collections import defaultdict
 from collections.abc import Callable, Iterable
-from types import SimpleNamespace
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
+from torch.distributed import ProcessGroup
 
-from model.backends.hardware import is_hopper, triton_obstacle
+from model.backends.hardware import has_capability, is_hopper, triton_obstacle
+from model.backends.private import SkipsOnDevice, allow_compiles, copy_each
 from model.backends.sharding import local
 from model.optim.owners import Owners
 
@@ -19,11 +20,12 @@ ROUNDS = (3, 2)  # five iterations. The Gram matrix's rounding errors grow twelv
 
 
 def symmetric_product(a: Tensor, b: Tensor, polynomial: tuple[float, float, float] | None = None) -> Tensor:
-    """a @ b.mT, which must be symmetric. With `polynomial`, the sum of the identity, a, and that, weighted by it."""
+    """a @ b.mT, which must be symmetric. With `polynomial` (p, q, r), it is p * identity + q * a + r * a @ b.mT."""
     if polynomial is None:
         return a @ b.mT
-    result = torch.baddbmm(a, a, b.mT, beta=polynomial[1], alpha=polynomial[2])
-    result.diagonal(dim1=1, dim2=2).add_(polynomial[0])
+    constant, linear, quadratic = polynomial
+    result = torch.baddbmm(a, a, b.mT, beta=linear, alpha=quadratic)
+    result.diagonal(dim1=1, dim2=2).add_(constant)
     return result
 
 
@@ -33,57 +35,68 @@ def orthogonalize(x: Tensor, symmetric: Callable[..., Tensor] = symmetric_produc
     An iteration is x = p(gram) @ x, where gram = x @ x.T is taken on the short side. The next gram is p @ gram @ p, so
     a round of iterations needs only two products with the long side. The rest are of polynomials in one matrix.
     """
-    tall = x.shape[1] > x.shape[2]
+    is_tall = x.shape[1] > x.shape[2]
     for iterations in ROUNDS:
-        gram = symmetric(x.mT, x.mT) if tall else symmetric(x, x)
-        product = factor = symmetric(gram, gram, NEWTON_SCHULZ)
+        wide = x.mT if is_tall else x
+        gram = symmetric(wide, wide)
+        factor = symmetric(gram, gram, NEWTON_SCHULZ)
+        product = factor
         for _ in range(iterations - 1):
             gram = symmetric(symmetric(factor, gram), factor)
             factor = symmetric(gram, gram, NEWTON_SCHULZ)
             product = symmetric(factor, product)
-        x = x @ product if tall else product @ x
+        x = x @ product if is_tall else product @ x
     return x
 
 
 def muon_path(device: torch.device) -> str:
-    return "torch" if triton_obstacle(device) else "triton" if is_hopper(device) else "torch (compiled)"
+    """The name of the backend that Muon takes on `device`."""
+    if triton_obstacle(device):
+        return "torch"
+    return "triton" if is_hopper(device) else "torch (compiled)"
 
 
-class Muon(torch.optim.Optimizer):
+class Muon(SkipsOnDevice):
     """`torch.optim.Muon` with Nesterov momentum and `adjust_lr_fn="match_rms_adamw"`, so AdamW's rates suit it.
 
-    Like fused AdamW, it divides gradients by the tensor `grad_scale`, and changes nothing when the tensor `found_inf`
-    is 1. That is how a step is clipped or skipped without waiting for the GPU.
+    A weight is a matrix, or a stack [count, rows, columns] whose matrices are each treated alone.
 
-    A group's `parts` treats each weight as that many matrices, one above another. `normuon` evens out the update over
-    a matrix's longer side (arXiv 2510.05491). `cautious` decays only what the update shrinks too (arXiv 2510.12402).
-    `ranks` is a process group whose members have the same weights and gradients, and share out the matrices.
+    - A group's `parts` splits each matrix into that many, one above another.
+    - `normuon` evens out the update over a matrix's longer side (arXiv 2510.05491).
+    - `cautious` decays only the elements that the update shrinks too (arXiv 2510.12402).
+    - `ranks` is a process group whose members have the same weights and gradients, and share out the work.
     """
 
-    grad_scale: Tensor | None = None
-    found_inf: Tensor | None = None
-    ranks: Any = None
+    ranks: ProcessGroup | None = None
     whole_state = ("mean_squares",)  # the same on every rank, also where the weights are sharded
-    _step_supports_amp_scaling = True  # how torch marks an optimizer that reads those two
 
     def __init__(
         self,
-        params: Iterable[Any],
+        params: Iterable[Tensor] | Iterable[dict[str, Any]],
         lr: float,
         weight_decay: float = 0.1,
         momentum: float = 0.95,
         normuon: bool = False,
         cautious: bool = False,
-        ranks: Any = None,
+        ranks: ProcessGroup | None = None,
     ) -> None:
         self.ranks = ranks
-        switches = {"parts": 1, "normuon": normuon, "cautious": cautious}
-        super().__init__(params, {"lr": lr, "weight_decay": weight_decay, "momentum": momentum, **switches})
-        if any(weight.ndim != 2 for group in self.param_groups for weight in group["params"]):
-            raise ValueError("Muon takes only matrices.")
+        defaults = {
+            "lr": lr,
+            "weight_decay": weight_decay,
+            "momentum": momentum,
+            "parts": 1,
+            "normuon": normuon,
+            "cautious": cautious,
+        }
+        super().__init__(params, defaults)
+        batches = {(weight.shape, group["parts"]) for group in self.param_groups for weight in group["params"]}
+        if any(len(shape) not in (2, 3) for shape, _ in batches):
+            raise ValueError("Muon takes only matrices, and stacks of matrices.")
+        allow_compiles(len(batches))
 
     @torch.no_grad()
-    def step(self, closure: Any = None) -> Any:
+    def step(self, closure: Callable[[], float] | None = None) -> float | None:  # type: ignore[override]
         with torch.enable_grad():
             loss = closure() if closure else None
         for group in self.param_groups:
@@ -96,68 +109,106 @@ class Muon(torch.optim.Optimizer):
         return loss
 
     def _update(self, weights: list[Tensor], group: dict[str, Any]) -> None:
-        """Momentum and decay go element by element, on every rank. The rest needs whole matrices, and has one owner."""
-        rows, like, parts = [local(weight).data for weight in weights], weights[0], group["parts"]
-        for weight, own in zip(weights, rows, strict=True):
-            if not self.state[weight]:
-                self.state[weight]["momentum_buffer"] = torch.zeros_like(own)
-        scale = rows[0].new_ones(()) if self.grad_scale is None else self.grad_scale
-        taken = rows[0].new_ones((), dtype=torch.bool) if self.found_inf is None else self.found_inf == 0
-        grads = [local(weight.grad) for weight in weights]
-        momenta = [self.state[weight]["momentum_buffer"] for weight in weights]
-        squares = [self._mean_squares(weight, parts) for weight in weights] if group["normuon"] else []
-        running = torch.stack(squares) if squares else None
-        owners, passes = Owners(len(weights), like, self.ranks), _passes(like.device)
+        """Step weights of one shape. Momentum and decay go element by element, so each rank does its own rows."""
+        own_rows = [local(weight).data for weight in weights]
+        gradients = [local(weight.grad) for weight in weights]
+        momenta = [self._momentum(weight) for weight in weights]
 
-        def work(directions: Tensor) -> Tensor:
-            updates = orthogonalize(passes.normalize(directions, parts), passes.symmetric)
-            if running is not None:
-                updates = passes.even_out(updates, running[owners.mine], taken)
-            return updates.reshape(directions.shape)
+        first = own_rows[0]
+        divisor = first.new_ones(()) if self.grad_scale is None else self.grad_scale
+        taken = first.new_ones((), dtype=torch.bool) if self.found_inf is None else self.found_inf == 0
+        passes = _passes(first.device)
 
-        dtype = torch.float16 if like.is_cuda else like.dtype
-        updates = owners.map(work, passes.advance(grads, momenta, scale, taken, group["momentum"]), dtype)
-        if running is not None:
-            owners.agree(running)
-            torch._foreach_copy_(squares, running.unbind())
-        size = 0.2 * max(len(like) // parts, like.shape[1]) ** 0.5  # gives the update the RMS that AdamW's has
+        directions = passes.advance(gradients, momenta, divisor, taken, group["momentum"], _direction_dtype(first))
+        updates = self._orthogonal_updates(weights, directions, group, taken)
+        size = 0.2 * _longer_side(weights[0], group["parts"]) ** 0.5  # gives the update the RMS that AdamW's has
         rate = taken * group["lr"]  # a tensor, so that a new rate compiles nothing
-        passes.apply(rows, updates, size, rate, group["weight_decay"], group["cautious"])
+        passes.apply(own_rows, updates, size, rate, group["weight_decay"], group["cautious"])
 
-    def _mean_squares(self, weight: Tensor, parts: int) -> Tensor:
-        """NorMuon's state, [parts, longer side]. It starts afresh if a checkpoint split its matrices otherwise."""
-        shape, state = (parts, max(len(weight) // parts, weight.shape[1])), self.state[weight]
+    def _orthogonal_updates(
+        self, weights: list[Tensor], directions: Tensor, group: dict[str, Any], taken: Tensor
+    ) -> Tensor:
+        """This needs whole matrices, so one rank does it for each weight. The result has the shape of `directions`."""
+        like = weights[0]
+        owners = Owners(len(weights), like, self.ranks)
+        passes = _passes(like.device)
+        matrices_each = like.shape[:-2].numel() * group["parts"]
+        states, mean_squares = [], None
+        if group["normuon"]:
+            shape = (matrices_each, _longer_side(like, group["parts"]))
+            states = [self._mean_squares(weight, shape) for weight in weights]
+            mean_squares = torch.stack(states)
+
+        def work(owned: Tensor) -> Tensor:
+            updates = orthogonalize(passes.normalize(owned, matrices_each), passes.symmetric)
+            if mean_squares is not None:
+                updates = passes.even_out(updates, mean_squares[owners.mine], taken)
+            return updates.reshape(owned.shape)
+
+        updates = owners.map(work, directions, torch.float16 if like.is_cuda else like.dtype)
+        if mean_squares is not None:
+            owners.agree(mean_squares)
+            copy_each(states, mean_squares.unbind())
+        return updates
+
+    def _momentum(self, weight: Tensor) -> Tensor:
+        state = self.state[weight]
+        if "momentum_buffer" not in state:
+            state["momentum_buffer"] = torch.zeros_like(local(weight))
+        return state["momentum_buffer"]
+
+    def _mean_squares(self, weight: Tensor, shape: tuple[int, int]) -> Tensor:
+        """NorMuon's state, [matrices, longer side]. It starts afresh if a checkpoint split its matrices otherwise."""
+        state = self.state[weight]
         if "mean_squares" not in state or state["mean_squares"].shape != shape:
             state["mean_squares"] = local(weight).new_zeros(shape)
         return state["mean_squares"]
 
 
-def _advance(grads: list[Any], momenta: list[Tensor], scale: Tensor, taken: Tensor, momentum: float) -> Tensor:
-    """Move the momenta, and return the Nesterov directions stacked, in bf16 on a GPU."""
+def _longer_side(weight: Tensor, parts: int) -> int:
+    rows, columns = weight.shape[-2:]
+    return max(rows // parts, columns)
+
+
+def _direction_dtype(weight: Tensor) -> torch.dtype:
+    """bf16 on a card that has it. A direction is not yet normalized, so it could underflow in fp16."""
+    return torch.bfloat16 if has_capability(weight.device, (8, 0)) else weight.dtype
+
+
+def _advance(
+    gradients: list[Tensor], momenta: list[Tensor], divisor: Tensor, taken: Tensor, momentum: float, dtype: torch.dtype
+) -> Tensor:
+    """Move the momenta, and return the Nesterov directions, stacked and in `dtype`."""
     directions = []
-    for grad, average in zip(grads, momenta, strict=True):
-        grad = torch.where(taken, grad / scale, average)
-        average.lerp_(grad, 1 - momentum)
-        directions.append(grad.lerp(average, momentum).to(torch.bfloat16 if grad.is_cuda else grad.dtype))
+    for gradient, average in zip(gradients, momenta, strict=True):
+        gradient = torch.where(taken, gradient / divisor, average)  # so a skipped step leaves the average as it is
+        average.lerp_(gradient, 1 - momentum)
+        directions.append(gradient.lerp(average, momentum).to(dtype))
     return torch.stack(directions)
 
 
-def _normalize(directions: Tensor, parts: int) -> Tensor:
-    """Split each matrix into `parts` of norm 1, in fp16 on a GPU."""
-    split = _wide(directions).view(len(directions) * parts, -1, directions.shape[2])
-    unit = split / torch.linalg.matrix_norm(split, keepdim=True).clamp(min=1e-7)
+def _normalize(directions: Tensor, matrices_each: int) -> Tensor:
+    """Split each direction into that many matrices of norm 1, in fp16 on a GPU."""
+    count = len(directions) * matrices_each
+    matrices = _at_least_fp32(directions).reshape(count, -1, directions.shape[-1]).contiguous()
+    norms = torch.linalg.matrix_norm(matrices, keepdim=True)
+    unit = matrices / norms.clamp(min=1e-7)
     return unit.half() if unit.is_cuda else unit
 
 
-def _even_out(updates: Tensor, running: Tensor, taken: Tensor) -> Tensor:
-    """Divide each row, or column if there are more, by its running RMS. Each matrix keeps its norm."""
-    across = 2 if updates.shape[1] >= updates.shape[2] else 1
-    now, before = _wide(updates).square().mean(across), running.flatten(0, 1)
-    after = torch.where(taken, before.lerp(now, 1 - NORMUON_BETA), before)
-    running.copy_(after.view_as(running))
+def _even_out(updates: Tensor, mean_squares: Tensor, taken: Tensor) -> Tensor:
+    """Divide each row, or each column if there are more of those, by its running RMS. Each matrix keeps its norm."""
+    shorter_side = 2 if updates.shape[1] >= updates.shape[2] else 1
+    squares = _at_least_fp32(updates).square().mean(shorter_side)
+    before = mean_squares.flatten(0, 1)
+    after = torch.where(taken, before.lerp(squares, 1 - NORMUON_BETA), before)
+    mean_squares.copy_(after.view_as(mean_squares))
+
     factors = after.clamp(min=1e-12).rsqrt()
-    restore = now.sum(1, keepdim=True) / (now * factors.square()).sum(1, keepdim=True).clamp(min=1e-12)
-    return (updates * (factors * restore.sqrt()).unsqueeze(across)).to(updates.dtype)
+    old_total = squares.sum(1, keepdim=True)
+    new_total = (squares * factors.square()).sum(1, keepdim=True)
+    factors = factors * (old_total / new_total.clamp(min=1e-12)).sqrt()
+    return (updates * factors.unsqueeze(shorter_side)).to(updates.dtype)
 
 
 def _apply(weights: list[Tensor], updates: Tensor, size: float, rate: Tensor, decay: float, cautious: bool) -> None:
@@ -166,18 +217,30 @@ def _apply(weights: list[Tensor], updates: Tensor, size: float, rate: Tensor, de
         weight.sub_(rate * (decay * decayed + size * update))
 
 
-def _wide(x: Tensor) -> Tensor:
+def _at_least_fp32(x: Tensor) -> Tensor:
     return x.to(torch.promote_types(x.dtype, torch.float32))
 
 
-@functools.cache
-def _passes(device: torch.device) -> SimpleNamespace:
-    """The functions above. Compiled, each makes few passes over memory."""
-    path, symmetric = muon_path(device), symmetric_product
-    if path == "triton":
-        from model.optim.muon_kernel import triton_symmetric_product as symmetric  # Triton exists on Linux only
+class _Passes(NamedTuple):
+    """The functions above, as one device runs them. Compiled, each makes few passes over memory."""
 
-    passes: dict[str, Any] = {"advance": _advance, "normalize": _normalize, "even_out": _even_out, "apply": _apply}
-    if path != "torch":
-        passes = {name: torch.compile(each, fullgraph=True, dynamic=False) for name, each in passes.items()}
-    return SimpleNamespace(**passes, symmetric=symmetric)
+    advance: Callable[..., Tensor]
+    normalize: Callable[..., Tensor]
+    even_out: Callable[..., Tensor]
+    apply: Callable[..., None]
+    symmetric: Callable[..., Tensor]
+
+
+@functools.cache
+def _passes(device: torch.device) -> _Passes:
+    backend = muon_path(device)
+    if backend == "torch":
+        return _Passes(_advance, _normalize, _even_out, _apply, symmetric_product)
+
+    symmetric = symmetric_product
+    if backend == "triton":
+        from model.optim.muon_kernel import triton_symmetric_product  # Triton exists on Linux only
+
+        symmetric = triton_symmetric_product
+    compiled = torch.compile(fullgraph=True, dynamic=False)
+    return _Passes(compiled(_advance), compiled(_normalize), compiled(_even_out), compiled(_apply), symmetric)

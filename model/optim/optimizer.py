@@ -6,127 +6,80 @@ from typing import Any
 
 import torch
 from torch import Tensor, nn
+from torch.distributed import ProcessGroup
 from torch.optim import Optimizer
 
+from model.backends.private import divide_each, multiply_each, skips_on_device
 from model.backends.sharding import gather, is_sharded, local, own_rows
 from model.decoder import Decoder
-from model.linear import Linear
 from model.optim.config import OptimConfig
 from model.optim.muon import Muon
-from model.settings import SettingError, bind, build
-
-Group = dict[str, Any]
-
-
-def build_optimizer(groups: list[Group], config: OptimConfig) -> Optimizer:
-    """The optimizer of every weight that Muon does not take."""
-    betas = (float(config.betas[0]), float(config.betas[1]))
-    if config.optimizer is None:
-        return torch.optim.AdamW(groups, config.lr, betas, config.eps, fused=True)
-
-    target = bind("optim.optimizer", config.optimizer)
-    if not (isinstance(target.func, type) and issubclass(target.func, Optimizer)):
-        raise SettingError(f"optim.optimizer._target_={config.label} must be a subclass of torch.optim.Optimizer.")
-    if "lr" in target.keywords:
-        raise SettingError("optim.optimizer.lr would be ignored. Set optim.lr instead.")
-    for group in groups:
-        if "weight_decay" in target.keywords:
-            group["weight_decay"] = target.keywords["weight_decay"] * (group["params"][0].ndim > 1)
-        else:  # most optimizers add it to the gradient, where AdamW's 0.1 would ruin a run, so `step` applies it
-            group |= {"weight_decay": 0.0, "decoupled_decay": group["weight_decay"]}
-    like_adam = {"betas": betas, "eps": config.eps} if target.func.__name__ != "Adafactor" else {}  # its eps is a pair
-    return build("optim.optimizer", target, groups, lr=config.lr, **like_adam)
-
-
-def check_targets(config: OptimConfig, steps: int) -> None:
-    """Try the optimizer and the schedule that the config names, before a download or a compile."""
-    weights = [nn.Parameter(torch.ones(shape)) for shape in ((2, 2), (2,))]
-    for weight in weights:
-        weight.grad = torch.ones_like(weight)
-    trials: dict[str, Callable[[], Any]] = {
-        "optimizer": lambda: build_optimizer([{"params": weights, "weight_decay": 0.0}], config).step(),
-        "schedule": lambda: float(config.factor(0, steps)),
-    }
-    for key, trial in trials.items():
-        try:
-            trial()
-        except (ArithmeticError, TypeError, RuntimeError) as error:
-            raise SettingError(f"optim.{key} fails at step 0, the first: {error}") from error
-
-
-def require_elementwise(config: OptimConfig) -> None:
-    """Under FSDP2 the optimizer sees a rank's rows as if they were the weight, which must make no difference."""
-    start, *gradients = torch.randn(9, 5, 4, generator=torch.Generator().manual_seed(0), dtype=torch.float64)
-    moves, shapes = [], set()
-    for sizes in ([5], [2, 3]):
-        pieces: list[Tensor] = [nn.Parameter(piece.clone()) for piece in start.split(sizes)]
-        for piece, *own in zip(pieces, *(gradient.split(sizes) for gradient in gradients), strict=True):
-            optimizer = build_optimizer([{"params": [piece], "weight_decay": 0.0}], config)
-            for gradient in own:
-                piece.grad = gradient.clone()
-                optimizer.step()
-            kept = optimizer.state[piece].values()
-            shapes |= {v.shape == piece.shape for v in kept if isinstance(v, Tensor) and v.ndim}
-        moves.append(torch.cat(pieces).detach() - start)
-    if not (all(shapes) and (moves[0] - moves[1]).norm() <= 1e-6 * moves[0].norm()):
-        raise SettingError(
-            f"{config.label} needs whole weights, and under trainer.strategy=fsdp2 a rank has only some rows.\n"
-            "Name an optimizer that works element by element, or set trainer.strategy=ddp."
-        )
+from model.optim.targets import Group, build_optimizer, require_elementwise
+from model.optim.targets import check_targets as check_targets
+from model.optim.weights import lookup_tables, matrix_parts, muon_weights
 
 
 class DecoderOptimizer(Optimizer):
     """One optimizer on everything, or Muon on the blocks' matrices and that one on the rest.
 
-    Lightning counts a step per optimizer, so the parts are wrapped as one. The state is saved by parameter name and
+    Lightning counts a step per optimizer, so the `parts` are wrapped as one. The state is saved by parameter name and
     without hyperparameters: those always come from the config. `ranks` is the process group that trains `decoder`.
 
     The state of sharded weights is sharded with them. `state_dict` then needs every rank, and gives it whole to rank 0.
     """
 
-    def __init__(self, decoder: Decoder, config: OptimConfig, ranks: Any = None) -> None:
-        self._names: dict[Tensor, str] = {p: name for name, p in decoder.named_parameters() if p.requires_grad}
-        lookups = {decoder.head_weight, *(m.weight for m in decoder.modules() if isinstance(m, nn.Embedding))}
-        in_blocks = set(decoder.blocks.parameters())
-        vectors = [p for p in self._names if p.ndim < 2]
-        matrices = [p for p in self._names if p.ndim == 2 and p in in_blocks and p not in lookups]
-        tables = [p for p in self._names if p in lookups]
-        others = [p for p in self._names if p not in {*vectors, *matrices, *tables}]
-        table_lr = config.lr if config.embedding_lr is None else config.embedding_lr
-        value_lr = config.value_embedding_lr or table_lr
-        table_decay = config.weight_decay if config.embedding_weight_decay is None else config.embedding_weight_decay
+    def __init__(self, decoder: Decoder, config: OptimConfig, ranks: ProcessGroup | None = None) -> None:
+        self._decoder, self._config, self._ranks = decoder, config, ranks
+        self._names: dict[Tensor, str] = {
+            weight: name for name, weight in decoder.named_parameters() if weight.requires_grad
+        }
+        self.weights: list[Tensor] = list(self._names)
+        self._for_muon = muon_weights(decoder) if config.name == "muon" else []
+        self._build_parts()
 
+    def _build_parts(self) -> None:
+        decoder, config = self._decoder, self._config
         self.parts: list[Optimizer] = []
-        if config.name == "muon":
-            self.parts.append(_muon(decoder, matrices, config, ranks))
-        else:
-            others = matrices + others
-        groups: list[Group] = [
-            {"params": others, "weight_decay": config.weight_decay},
-            {"params": [p for p in tables if p not in in_blocks], "lr": table_lr, "weight_decay": table_decay},
-            {"params": vectors, "weight_decay": 0.0},
-            {"params": [p for p in tables if p in in_blocks], "lr": value_lr, "weight_decay": table_decay},
-        ]
+        if self._for_muon:
+            self.parts.append(_build_muon(decoder, self._for_muon, config, self._ranks))
+
+        taken = set(self._for_muon)
+        rest = [weight for weight in self.weights if weight not in taken]
         # Any torch optimizer takes plain tensors, so it gets views of this rank's rows in place of sharded weights.
-        self._stand_ins = {p: nn.Parameter(local(p)) for group in groups for p in group["params"] if is_sharded(p)}
-        self._stands_for: dict[Tensor, Tensor] = {stand_in: p for p, stand_in in self._stand_ins.items()}
+        self._stand_ins = {weight: nn.Parameter(local(weight)) for weight in rest if is_sharded(weight)}
+        self._stands_for: dict[Tensor, Tensor] = {stand_in: weight for weight, stand_in in self._stand_ins.items()}
         if self._stand_ins:
             require_elementwise(config)
-        for group in groups:
-            group["params"] = [self._stand_ins.get(p, p) for p in group["params"]]
-        self.parts.append(build_optimizer([group for group in groups if group["params"]], config))
-        super().__init__([group for part in self.parts for group in part.param_groups], {})
+        if rest:
+            groups = _groups(decoder, rest, config)
+            for group in groups:
+                group["params"] = [self._stand_ins.get(weight, weight) for weight in group["params"]]
+            self.parts.append(build_optimizer(groups, config))
+
+        super().__init__(self._groups_of_parts(), {})
+        self._show_momentum()
         self._full_rates = [group["lr"] for group in self.param_groups]
-        self._as_built = [copy.deepcopy(_settings(group)) for group in self.param_groups]
-        self.weights: list[Tensor] = list(self._names)
+        self._settings_as_built = [copy.deepcopy(_settings(group)) for group in self.param_groups]
+
+    def _groups_of_parts(self) -> list[Group]:
+        return [group for part in self.parts for group in part.param_groups]
+
+    def _show_momentum(self) -> None:
+        """For LearningRateMonitor, which reads one key from all groups. Muon has no betas, so that is `momentum`."""
+        for group in self.param_groups:
+            if "betas" in group:
+                group.setdefault("momentum", group["betas"][0])
+            if "momentum" in group:
+                self.defaults["momentum"] = group["momentum"]
 
     def set_rate(self, factor: float) -> None:
+        """Set each group's learning rate to that share of its full one."""
         for group, rate in zip(self.param_groups, self._full_rates, strict=True):
             group["lr"] = rate * factor
 
     @torch.no_grad()
     def step(  # type: ignore[override]
-        self, closure: Callable[[], Any] | None = None, divisor: Tensor | None = None, skip: Tensor | None = None
+        self, closure: Callable[[], object] | None = None, divisor: Tensor | None = None, skip: Tensor | None = None
     ) -> None:
         """Update with `gradient / divisor`, or change nothing if `skip` is 1. Both are 0-d fp32.
 
@@ -136,19 +89,18 @@ class DecoderOptimizer(Optimizer):
             with torch.enable_grad():
                 closure()
         for weight, stand_in in self._stand_ins.items():  # each time, since FSDP2 may move a shard
-            stand_in.data, stand_in.grad = local(weight), local(weight.grad)
+            stand_in.data = local(weight)
+            stand_in.grad = local(weight.grad)
+
         for part in self.parts:
-            on_device = getattr(part, "_step_supports_amp_scaling", False)
-            if on_device:
-                part.grad_scale, part.found_inf = divisor, skip  # type: ignore[attr-defined]
+            if skips_on_device(part):
+                part.grad_scale = divisor  # type: ignore[attr-defined]
+                part.found_inf = skip  # type: ignore[attr-defined]
             elif skip is not None and skip.item():
                 continue
-            for group in part.param_groups:
-                if divisor is not None and not on_device and (grads := _gradients(group)):
-                    torch._foreach_div_(grads, divisor)
-                if decay := group.get("decoupled_decay"):
-                    taken = 1.0 if skip is None else 1 - skip
-                    torch._foreach_mul_(group["params"], 1 - taken * (group["lr"] * decay))
+            elif divisor is not None:
+                _divide_gradients(part, divisor)
+            _apply_decoupled_decay(part, skip)
             part.step()
 
     def zero_grad(self, set_to_none: bool = True) -> None:
@@ -160,53 +112,105 @@ class DecoderOptimizer(Optimizer):
         """Some optimizers keep counters in their groups, so what they have changed there is saved too."""
         state = {}
         for part in self.parts:
-            for p, values in part.state.items():
-                weight = self._stands_for.get(p, p)
+            for tensor, values in part.state.items():
+                weight = self._stands_for.get(tensor, tensor)
                 state[self._names[weight]] = {key: _for_saving(key, value, weight) for key, value in values.items()}
-        changed = [
-            {
-                key: value
-                for key, value in _settings(group).items()
-                if isinstance(value, Tensor) or value != built.get(key)
-            }
-            for group, built in zip(self.param_groups, self._as_built, strict=True)
-        ]
-        return {"state": state} | ({"groups": changed} if any(changed) else {})
+        changes = list(map(_changed_settings, self.param_groups, self._settings_as_built))
+        if any(changes):
+            return {"state": state, "groups": changes}
+        return {"state": state}
 
     def load_state_dict(self, state_dict: dict[str, Any]) -> None:
+        saved = state_dict["state"]
+        self._keep_stacks_where_they_began(saved)
         for part in self.parts:
-            weights = [self._stands_for.get(p, p) for group in part.param_groups for p in group["params"]]
-            state = {
-                index: {key: _for_loading(key, value, weight) for key, value in saved.items()}
-                for index, weight in enumerate(weights)
-                if (saved := state_dict["state"].get(self._names[weight])) is not None
-            }
+            tensors = [tensor for group in part.param_groups for tensor in group["params"]]
+            state = {}
+            for index, tensor in enumerate(tensors):
+                weight = self._stands_for.get(tensor, tensor)
+                values = saved.get(self._names[weight])
+                if values is not None:
+                    state[index] = {key: _for_loading(key, value, weight) for key, value in values.items()}
             part.load_state_dict({"state": state, "param_groups": part.state_dict()["param_groups"]})
-        self.param_groups = [group for part in self.parts for group in part.param_groups]
-        for group, changed in zip(self.param_groups, state_dict.get("groups", ()), strict=False):
-            group.update(changed)
+        self.param_groups = self._groups_of_parts()  # loading made new ones
+        for group, changes in zip(self.param_groups, state_dict.get("groups", ()), strict=False):
+            group.update(changes)
+
+    def _keep_stacks_where_they_began(self, saved: dict[str, dict[str, Any]]) -> None:
+        """Earlier releases gave stacks of matrices to AdamW. A run that holds its state for one goes on with it."""
+
+        def began_elsewhere(weight: Tensor) -> bool:
+            values = saved.get(self._names[weight], {})
+            return weight.ndim == 3 and bool(values) and "momentum_buffer" not in values
+
+        staying = [weight for weight in self._for_muon if not began_elsewhere(weight)]
+        if len(staying) < len(self._for_muon):
+            self._for_muon = staying
+            self._build_parts()
 
 
-def _muon(decoder: Decoder, matrices: list[Tensor], config: OptimConfig, ranks: Any) -> Muon:
-    parts = {m.weight: m.parts for m in decoder.modules() if isinstance(m, Linear) and config.split_matrices}
-    groups = [
-        {"params": [p for p in matrices if parts.get(p, 1) == count], "parts": count}
-        for count in sorted({parts.get(p, 1) for p in matrices})
+def _groups(decoder: Decoder, weights: list[Tensor], config: OptimConfig) -> list[Group]:
+    """Those weights, sorted by their learning rate and decay."""
+    tables = lookup_tables(decoder)
+    in_blocks = set(decoder.blocks.parameters())
+    matrices, embeddings, vectors, value_tables = [], [], [], []
+    for weight in weights:
+        if weight.ndim < 2:
+            vectors.append(weight)
+        elif weight not in tables:
+            matrices.append(weight)
+        elif weight in in_blocks:
+            value_tables.append(weight)
+        else:
+            embeddings.append(weight)
+    groups: list[Group] = [
+        {"params": matrices, "weight_decay": config.weight_decay},
+        {"params": embeddings, "lr": config.embedding_rate, "weight_decay": config.embedding_decay},
+        {"params": vectors, "weight_decay": 0.0},
+        {"params": value_tables, "lr": config.value_embedding_rate, "weight_decay": config.embedding_decay},
     ]
+    return [group for group in groups if group["params"]]
+
+
+def _build_muon(decoder: Decoder, weights: list[Tensor], config: OptimConfig, ranks: ProcessGroup | None) -> Muon:
+    """With one group for each number of parts that a weight is split into."""
+    parts = matrix_parts(decoder) if config.split_matrices else {}
+    by_parts: dict[int, list[Tensor]] = {}
+    for weight in weights:
+        by_parts.setdefault(parts.get(weight, 1), []).append(weight)
+    groups = [{"params": by_parts[count], "parts": count} for count in sorted(by_parts)]
     return Muon(groups, config.lr, config.weight_decay, config.momentum, config.normuon, config.cautious_decay, ranks)
 
 
-def _has_rows(key: str, value: Any) -> bool:
+def _divide_gradients(optimizer: Optimizer, divisor: Tensor) -> None:
+    for group in optimizer.param_groups:
+        gradients = [weight.grad for weight in group["params"] if weight.grad is not None]
+        if gradients:
+            divide_each(gradients, divisor)
+
+
+def _apply_decoupled_decay(optimizer: Optimizer, skip: Tensor | None) -> None:
+    """AdamW's kind of decay, for an optimizer that `build_optimizer` gave none of its own."""
+    for group in optimizer.param_groups:
+        decay = group.get("decoupled_decay")
+        if decay:
+            taken = 1.0 if skip is None else 1 - skip
+            multiply_each(group["params"], 1 - taken * (group["lr"] * decay))
+
+
+def _has_rows(key: str, value: object) -> bool:
+    """Whether that piece of state is sharded when its weight is."""
     return isinstance(value, Tensor) and value.ndim > 0 and key not in Muon.whole_state
 
 
-def _for_saving(key: str, value: Any, weight: Any) -> Any:
+def _for_saving(key: str, value: Any, weight: Tensor) -> Any:
     return gather(value, weight) if _has_rows(key, value) else value
 
 
 def _for_loading(key: str, value: Any, weight: Tensor) -> Any:
     """Copied, since the checkpoint's tensors are views of its memory-mapped file."""
-    value = own_rows(value, weight) if _has_rows(key, value) else value
+    if _has_rows(key, value):
+        value = own_rows(value, weight)
     return value.clone() if isinstance(value, Tensor) else value
 
 
@@ -214,5 +218,7 @@ def _settings(group: Group) -> Group:
     return {key: value for key, value in group.items() if key not in ("params", "lr")}
 
 
-def _gradients(group: Group) -> list[Tensor]:
-    return [weight.grad for weight in group["params"] if weight.grad is not None]
+def _changed_settings(group: Group, as_built: Group) -> Group:
+    """A tensor always counts as changed, since comparing it would make the host wait."""
+    settings = _settings(group).items()
+    return {key: value for key, value in settings if isinstance(value, Tensor) or value != as_built.get(key)}

@@ -1,6 +1,9 @@
 import pytest
 import torch
+from torch._subclasses import FakeTensorMode
+from torch.utils._python_dispatch import TorchDispatchMode
 
+from model.optim import muon
 from model.optim.muon import NEWTON_SCHULZ, Muon, orthogonalize
 from tests.accuracy import relative_error
 from tests.model.cases import CPU, CUDA
@@ -69,6 +72,48 @@ def test_split_matrices_normuon_and_cautious_decay_follow_their_formulas(where):
     ours, written = train(with_switches, where), train(WrittenOut, where)
     assert max(map(relative_error, ours, written)) < (1e-4 if where == CPU else 0.05)
     assert min(map(relative_error, ours, train(Muon, where))) > 0.2
+
+
+@DEVICES
+@pytest.mark.parametrize("make", [Muon, with_switches])
+def test_a_stack_moves_as_its_matrices_would_alone(where, make):
+    torch.manual_seed(0)
+    stacks = [torch.nn.Parameter(torch.randn(3, *shape, device=where)) for shape in SHAPES[:3]]
+    stacks[1].data = stacks[1].data.mT.contiguous().mT  # as a grouped product may want it
+    matrices = [torch.nn.Parameter(matrix.clone()) for stack in stacks for matrix in stack.data]
+    start = [matrix.detach().clone() for matrix in matrices]
+    optimizers = make(stacks, lr=0.1), make(matrices, lr=0.1)
+    for _ in range(3):
+        for stack in stacks:
+            stack.grad = torch.randn_like(stack)
+        stacks[0].grad[1] = 0  # an expert without tokens
+        for matrix, grad in zip(matrices, (grad for stack in stacks for grad in stack.grad), strict=True):
+            matrix.grad = grad.contiguous()
+        for optimizer in optimizers:
+            optimizer.step()
+    ours = [matrix for stack in stacks for matrix in stack.data]
+    errors = [relative_error(a - first, b.data - first) for a, b, first in zip(ours, matrices, start, strict=True)]
+    assert max(errors) < (1e-4 if where == CPU else 0.05)
+
+
+@pytest.mark.parametrize(("capability", "has_bf16"), [((7, 5), False), ((8, 6), True)])
+def test_only_a_card_that_has_bf16_gets_any(monkeypatch, capability, has_bf16):
+    """On tensors that only say that they are on a GPU."""
+    seen = set()
+
+    class Dtypes(TorchDispatchMode):
+        def __torch_dispatch__(self, op, types, args=(), kwargs=None):
+            result = op(*args, **(kwargs or {}))
+            seen.add(getattr(result, "dtype", None))
+            return result
+
+    monkeypatch.setattr(torch.cuda, "get_device_capability", lambda device=None: capability)
+    monkeypatch.setattr(muon, "_passes", lambda device, passes=muon._passes: passes(CPU))
+    with FakeTensorMode(), Dtypes():
+        weight = torch.zeros(8, 4, device="cuda")
+        weight.grad = torch.ones_like(weight)
+        Muon([weight], lr=0.1).step()
+    assert torch.float16 in seen and (torch.bfloat16 in seen) == has_bf16
 
 
 @DEVICES

@@ -1,0 +1,54 @@
+"""PyTorch's private functions, under names of our own. tests/model/test_private.py fails by name when one is gone.
+
+Those that hook into the compiler are in compiling.py, and in tanh.py and inductor.py among attention's backends.
+"""
+
+from collections.abc import Sequence
+
+import torch
+from torch import Tensor
+from torch.optim import Optimizer
+
+
+def add_each(tensors: Sequence[Tensor], others: Sequence[Tensor]) -> None:
+    """`tensor += other` for each pair, in few launches."""
+    torch._foreach_add_(list(tensors), list(others))
+
+
+def copy_each(tensors: Sequence[Tensor], sources: Sequence[Tensor]) -> None:
+    torch._foreach_copy_(list(tensors), list(sources))
+
+
+def multiply_each(tensors: Sequence[Tensor], factor: Tensor | float) -> None:
+    torch._foreach_mul_(list(tensors), factor)
+
+
+def divide_each(tensors: Sequence[Tensor], divisor: Tensor) -> None:
+    torch._foreach_div_(list(tensors), divisor)
+
+
+def update_loss_scale(scale: Tensor, good_steps: Tensor, overflowed: Tensor, steps_to_double: int) -> None:
+    """GradScaler's rule, in place: halve the scale at an overflow, and double it after enough steps without one."""
+    torch._amp_update_scale_(scale, good_steps, overflowed, 2.0, 0.5, steps_to_double)
+
+
+class SkipsOnDevice(Optimizer):
+    """An optimizer that, like fused AdamW, reads two 0-d tensors in its own pass, so that the host need not wait.
+
+    It divides the gradients by `grad_scale`, and changes nothing when `found_inf` is 1.
+    """
+
+    grad_scale: Tensor | None = None
+    found_inf: Tensor | None = None
+    _step_supports_amp_scaling = True
+
+
+def skips_on_device(optimizer: Optimizer) -> bool:
+    """Whether it behaves as `SkipsOnDevice` describes. PyTorch's fused optimizers do."""
+    return getattr(optimizer, "_step_supports_amp_scaling", False)
+
+
+def allow_compiles(count: int) -> None:
+    """Let Dynamo compile a function at least `count` times. By default it gives up after 8."""
+    limits = torch._dynamo.config
+    limits.recompile_limit = max(limits.recompile_limit, count)
