@@ -1,6 +1,8 @@
 """Whether a micro-batch fits in the GPU's memory, worked out before anything is compiled."""
 
+from collections.abc import Mapping
 from dataclasses import replace
+from typing import Any
 
 import torch
 
@@ -18,7 +20,14 @@ _WITHOUT_A_GPU = 8
 
 
 def fit_batch(
-    model: DecoderConfig, optimizer: str, data: TextDataModule, hardware: Hardware, sharded: bool, auto: bool
+    model: DecoderConfig,
+    optimizer: str,
+    data: TextDataModule,
+    hardware: Hardware,
+    sharded: bool,
+    auto: bool,
+    config: Mapping[str, Any] | None = None,
+    objective: torch.nn.Module | None = None,
 ) -> str:
     """The estimate, as a line for the run's summary. With `auto`, `data.batch_size` becomes the largest that fits."""
     with torch.device("meta"):

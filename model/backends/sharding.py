@@ -36,8 +36,6 @@ def shard(decoder: Any, mesh: Any) -> None:
         # What is outside the blocks stays whole until the backward pass ends, since the loss reads the head.
         sharded = fully_shard(part, mesh=mesh, reshard_after_forward=part is not decoder)
         sharded.set_force_sum_reduction_for_comms(True)  # asked for a mean, gloo has been seen to return the sum
-        if hasattr(sharded, "set_reduce_scatter_unused_params"):  # torch 2.11 lacks it
-            sharded.set_reduce_scatter_unused_params(True)  # an expert may get tokens on some ranks only
 
 
 def is_sharded(tensor: Any) -> bool:
@@ -58,7 +56,7 @@ def shares(count: int, ranks: int) -> list[int]:
 
 @contextmanager
 def together(like: Any) -> Iterator[None]:
-    """Around code that no rank can leave alone if the weight `like` is sharded, since collectives are in it or follow."""
+    """Around code with collectives in it or after it. If the weight `like` is sharded, no rank can leave it alone."""
     try:
         yield
     except Exception as error:

@@ -58,7 +58,7 @@ class ReplicatedStrategy(MainStreamDDP):
         if has_unsent_gradients(self.model):  # the others wait for them, and would take any collective for that one
             step = self.lightning_module.global_step + 1
             raise Refusal(
-                f"On rank {self.global_rank}, a weight got no gradient at step {step}, as an expert without tokens "
-                "does.\nSet trainer.strategy=ddp_find_unused_parameters_true."
+                f"On rank {self.global_rank}, a weight got no gradient at step {step}, and DDP waits for all.\n"
+                "Set trainer.strategy=ddp_find_unused_parameters_true."
             )
         self._in_buckets = {weight: weight.grad for weight in self._in_buckets}

@@ -47,5 +47,5 @@ def check_shardable(optim: OptimConfig, callbacks: Sequence[Callback]) -> None:
         if isinstance(callback, WeightAveraging):
             raise Refusal(
                 f"{type(callback).__name__} copies the model, which trainer.strategy=fsdp2 has sharded.\n"
-                "Leave it out, or set trainer.strategy=ddp."
+                "Set trainer.average_weights=true in its place, or trainer.strategy=ddp."
             )
