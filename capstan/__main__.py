@@ -7,8 +7,7 @@ import sys
 from importlib import import_module
 
 import capstan.run  # noqa: F401  (refuses Windows)
-from capstan.config import RECIPE, use_recipe
-from capstan.refusal import Refusal, refusals
+from capstan.recipe import RECIPE, offer_recipe
 
 COMMANDS = {
     "train": "train a model; the same as `python train.py`",
@@ -32,6 +31,9 @@ def main(arguments: list[str] | None = None) -> None:
     command, *rest = (sys.argv[1:] if arguments is None else arguments) or ["--help"]
     if command == "train":  # Lightning starts further ranks from sys.argv, which must therefore name the script
         os.execv(sys.executable, [sys.executable, str(RECIPE / "train.py"), *rest])
+    offer_recipe()
+    from capstan.refusal import Refusal, refusals  # only now: it imports `model`, which the working folder may hide
+
     if isinstance(sys.stdout, io.TextIOWrapper):
         sys.stdout.reconfigure(errors="backslashreplace")  # the locale may lack a character of the result
     try:
@@ -39,7 +41,6 @@ def main(arguments: list[str] | None = None) -> None:
             if command in ("-h", "--help"):
                 print(USAGE)
             elif command in COMMANDS:
-                use_recipe()
                 import_module(f"capstan.commands.{command}").main(rest)
             else:
                 raise Refusal(f"{command} is not a command. There are: {', '.join(COMMANDS)}.")
