@@ -8,7 +8,7 @@ from typing import Any
 import capstan.moved  # noqa: F401
 
 _PUBLIC = {
-    "model": "AttentionConfig Decoder DecoderConfig MLPConfig NormConfig SettingError",
+    "model": "AttentionConfig Context Decoder DecoderConfig MicroBatch MLPConfig NormConfig Output SettingError",
     "model.generation.generator": "Sampling",
     "model.module": "LanguageModel",
     "model.optim": "DecoderOptimizer OptimConfig",

@@ -4,12 +4,12 @@ import os
 import sys
 from collections.abc import Iterator
 from contextlib import contextmanager, suppress
-from types import SimpleNamespace
-from typing import Any, TextIO
+from typing import Annotated, Any, TextIO
 
-from attrs import validators as check
 from hydra.errors import CompactHydraException, OverrideParseException
 from omegaconf.errors import OmegaConfBaseException
+
+from model.settings import Rule, SettingError, require
 
 _PACKAGES = {"callbacks", "capstan", "data", "losses", "model"}
 
@@ -37,11 +37,9 @@ def refusals() -> Iterator[None]:
 
 
 def require_integer(key: str, value: Any, least: int = 1) -> None:
-    """For the commands that do without torch, which importing `model.settings` brings in."""
-    rules: list[Any] = [check.instance_of(int), check.not_(check.instance_of(bool)), check.ge(least)]
     try:
-        check.and_(*rules)(None, SimpleNamespace(name=key), value)  # type: ignore[arg-type]
-    except (TypeError, ValueError):
+        require(key, value, Annotated[int, Rule("a whole number", ge=least)])
+    except SettingError:
         raise Refusal(f"{key} must be a whole number, {least} or more, not {value!r}.") from None
 
 

@@ -4,21 +4,39 @@ from collections.abc import Mapping, Sequence
 from dataclasses import asdict, dataclass, field, replace
 from typing import Annotated, Any, Literal, Self, get_args
 
-from model.settings import Count, Fraction, Positive, Rule, SettingError, Settings, Target
+from model.settings import Count, Fraction, Positive, Rule, SettingError, Settings, Target, require
 
 Order = Literal["alibi_then_cap", "cap_then_alibi"]
 AttentionBackend = Literal["auto", "flex", "triton", "sdpa", "inductor", "reference"]
 SDPAKernel = Literal["cudnn", "flash", "efficient", "math"]
 TableKind = Literal["token", "bigram"]
 Cap = Annotated[Positive | None, Rule("a number above 0, or null to turn it off")]
-ORDERS, ATTENTION_BACKENDS, SDPA_KERNELS = map(get_args, (Order, AttentionBackend, SDPAKernel))
+
+ORDERS = get_args(Order)
+ATTENTION_BACKENDS = get_args(AttentionBackend)
+SDPA_KERNELS = get_args(SDPAKernel)
 VOCAB_MULTIPLE = 128
-_BY_LAYER = "or null to turn it off, or a list of those that repeats over the layers"
+ROPE_SCALING_KEYS = ("factor", "low_freq_factor", "high_freq_factor", "original_max_position_embeddings")
+
+_OR_A_LIST = "or a list of those that repeats over the layers"
+_BY_LAYER = f"or null to turn it off, {_OR_A_LIST}"
+_OR_A_CLASS = f"{{_target_: module.Class, ...its arguments}}, {_OR_A_LIST}"
+_Mixer = Literal["attention", "delta"] | Target
+_MLP = Literal["dense", "experts"] | Target
 
 # Keys that choose how the model is computed or initialised, not what given weights compute.
 _NOT_ARCHITECTURE = {
-    *("init_std", "compile", "cuda_graph", "activation_checkpointing", "fp8", "norm.backend", "mlp.backend"),
-    *("attention.backend", "attention.sdpa_backends", "attention.approx_tanh", "attention.kernel_options"),
+    "init_std",
+    "compile",
+    "cuda_graph",
+    "activation_checkpointing",
+    "fp8",
+    "norm.backend",
+    "mlp.backend",
+    "attention.backend",
+    "attention.sdpa_backends",
+    "attention.approx_tanh",
+    "attention.kernel_options",
     "attention.fp8",
 }
 
@@ -48,13 +66,22 @@ class AttentionConfig(Settings):
     bigram_rows: Count = 131072
     output_gate: bool = False
     fp8: Literal["auto"] | bool = "auto"
+    head_dim: Count | None = None
+    qk_norm: bool = False
+    qkv_bias: bool = False
+    rope_scaling: Mapping[str, float] | None = None
+
+    def __post_init__(self) -> None:
+        super().__post_init__()
+        if self.rope_scaling is not None:
+            _check_rope_scaling(self.rope_scaling)
 
     def kind(self, layer: int) -> tuple[int | None, float | None]:
         """That layer's window and RoPE base. Layers of one kind share their mask, rotation and compiled code."""
-        return _at_layer(self.window, layer), _at_layer(self.rope_theta, layer)
+        return at_layer(self.window, layer), at_layer(self.rope_theta, layer)
 
     def value_embedding(self, layer: int) -> TableKind | None:
-        return _at_layer(self.value_embeddings, layer)
+        return at_layer(self.value_embeddings, layer)
 
 
 @dataclass(frozen=True)
@@ -66,6 +93,7 @@ class MLPConfig(Settings):
     up_cap: Cap = 25.0
     backend: Literal["auto", "triton", "torch"] = "auto"
     activation: str | Target = "situ_glu"
+    layer: Annotated[_MLP | Sequence[_MLP], Rule(f"dense, experts, {_OR_A_CLASS}")] = "dense"
 
 
 @dataclass(frozen=True)
@@ -74,6 +102,14 @@ class NormConfig(Settings):
 
     eps: Positive = 1e-6
     backend: Literal["auto", "fla", "torch"] = "auto"
+
+
+@dataclass(frozen=True)
+class LoRAConfig(Settings):
+    prefix = "model.lora."
+
+    rank: Count | None = None
+    alpha: Positive | None = None
 
 
 @dataclass(frozen=True)
@@ -94,12 +130,16 @@ class DecoderConfig(Settings):
     attention: AttentionConfig = field(default_factory=AttentionConfig)
     mlp: MLPConfig = field(default_factory=MLPConfig)
     norm: NormConfig = field(default_factory=NormConfig)
+    mixer: Annotated[_Mixer | Sequence[_Mixer], Rule(f"attention, delta, {_OR_A_CLASS}")] = "attention"
+    dropout: Fraction = 0.0
+    lora: LoRAConfig = field(default_factory=LoRAConfig)
 
     def __post_init__(self) -> None:
         super().__post_init__()
-        _require_divisor("heads", self.heads, "width", self.width)
+        if self.attention.head_dim is None:
+            _require_divisor("heads", self.heads, "width", self.width)
         _require_divisor("kv_heads", self.key_heads, "heads", self.heads)
-        if any(theta for _, theta in self.kinds) and self.head_dim % 2:
+        if self.has_rope and self.head_dim % 2:
             raise SettingError(
                 f"RoPE rotates pairs of channels, but the heads have {self.head_dim}.\n"
                 "Change model.width or model.heads, or set model.attention.rope_theta=null."
@@ -107,7 +147,7 @@ class DecoderConfig(Settings):
 
     @property
     def head_dim(self) -> int:
-        return self.width // self.heads
+        return self.attention.head_dim or self.width // self.heads
 
     @property
     def key_heads(self) -> int:
@@ -119,12 +159,22 @@ class DecoderConfig(Settings):
 
     @property
     def kinds(self) -> dict[tuple[int | None, float | None], int]:
-        """Each kind of layer, and the first layer of that kind."""
+        """Each kind of attention, by its window and RoPE base, and the first layer of that kind."""
         return {self.attention.kind(layer): layer for layer in reversed(range(self.layers))}
 
     @property
+    def has_rope(self) -> bool:
+        return any(theta for _, theta in self.kinds)
+
+    @property
     def value_tables(self) -> set[TableKind]:
-        return {kind for layer in range(self.layers) if (kind := self.attention.value_embedding(layer))}
+        by_layer = map(self.attention.value_embedding, range(self.layers))
+        return {table for table in by_layer if table is not None}
+
+    def slots(self, layer: int) -> dict[str, Target]:
+        """What fills that block's two slots, by the key that names it, as {_target_: name, ...its arguments}."""
+        named = {"model.mixer": at_layer(self.mixer, layer), "model.mlp.layer": at_layer(self.mlp.layer, layer)}
+        return {key: {"_target_": each} if isinstance(each, str) else each for key, each in named.items()}
 
     def to_dict(self) -> dict[str, Any]:
         return asdict(self)
@@ -132,9 +182,10 @@ class DecoderConfig(Settings):
     def architecture(self) -> dict[str, Any]:
         """The settings that decide what given weights compute, by dotted key."""
         flat = self.to_dict()
-        for part in ("attention", "mlp", "norm"):
-            flat |= {f"{part}.{key}": value for key, value in flat.pop(part).items()}
-        flat |= {"kv_heads": self.key_heads, "attention.dropout": self.attention.dropout or 0.0}
+        for group in ("attention", "mlp", "norm", "lora"):
+            flat |= {f"{group}.{key}": value for key, value in flat.pop(group).items()}
+        flat["kv_heads"] = self.key_heads
+        flat["attention.dropout"] = self.attention.dropout or 0.0
         return {key: value for key, value in flat.items() if key not in _NOT_ARCHITECTURE}
 
     def portable(self) -> Self:
@@ -150,11 +201,24 @@ class DecoderConfig(Settings):
         )
 
 
-def _at_layer(setting: Any, layer: int) -> Any:
-    return setting[layer % len(setting)] if isinstance(setting, list | tuple) else setting
+def at_layer(setting: Any, layer: int) -> Any:
+    """A list repeats over the layers. Any other value holds for all."""
+    if isinstance(setting, list | tuple):
+        return setting[layer % len(setting)]
+    return setting
 
 
 def _require_divisor(key: str, value: int, of: str, number: int) -> None:
     if number % value:
         some = ", ".join(str(n) for n in range(1, min(number, 32) + 1) if number % n == 0)
         raise SettingError(f"model.{key} must be a divisor of model.{of}={number}, such as {some}. Got {value}.")
+
+
+def _check_rope_scaling(scaling: Mapping[str, float]) -> None:
+    key = "model.attention.rope_scaling"
+    if set(scaling) != set(ROPE_SCALING_KEYS):
+        raise SettingError(f"{key} must be null, or have just these keys: {', '.join(ROPE_SCALING_KEYS)}.")
+    for name, value in scaling.items():
+        require(f"{key}.{name}", value, Positive)
+    if scaling["high_freq_factor"] <= scaling["low_freq_factor"]:
+        raise SettingError(f"{key}.high_freq_factor must be above its low_freq_factor.")

@@ -1,4 +1,4 @@
-"""A projection without bias. Its weight stays fp32 and is cast to the input's dtype for each product."""
+"""A projection. Its weight stays fp32, and is cast to the input's dtype for each product."""
 
 from typing import NamedTuple
 
@@ -17,15 +17,18 @@ class Normed(NamedTuple):
 class Linear(nn.Linear):
     """An `nn.Linear`, so that tools such as PEFT know it. Its rows may be `parts` equal matrices, one above another."""
 
-    def __init__(self, fan_in: int, fan_out: int, std: float, parts: int = 1) -> None:
+    def __init__(self, fan_in: int, fan_out: int, std: float, parts: int = 1, bias: bool = False) -> None:
         nn.Module.__init__(self)  # nn.Linear's own would draw a weight of its own first
-        self.in_features, self.out_features, self.parts = fan_in, fan_out, parts
+        self.in_features = fan_in
+        self.out_features = fan_out
+        self.parts = parts
         self.weight = nn.Parameter(torch.randn(fan_out, fan_in) * std)
-        self.register_parameter("bias", None)
+        self.register_parameter("bias", nn.Parameter(torch.zeros(fan_out)) if bias else None)
 
     def scaled_weight(self, gain: Tensor | None) -> Tensor:
         return self.weight if gain is None else self.weight * gain
 
     def forward(self, x: Tensor, gain: Tensor | None = None) -> Tensor:
-        """(x * gain) @ weight.T"""
-        return F.linear(x, self.scaled_weight(gain).to(x.dtype))
+        """(x * gain) @ weight.T + bias"""
+        bias = None if self.bias is None else self.bias.to(x.dtype)
+        return F.linear(x, self.scaled_weight(gain).to(x.dtype), bias)

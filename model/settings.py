@@ -121,5 +121,7 @@ def build(key: str, target: partial[Any], *arguments: Any, **offered: Any) -> An
     """Call what `bind` returned, with what it takes of `offered`."""
     try:
         return offer(target, **offered)(*arguments)
+    except SettingError:
+        raise
     except (TypeError, ValueError) as error:
         raise SettingError(f"{key} does not fit the arguments of {target.func.__name__}: {error}") from None

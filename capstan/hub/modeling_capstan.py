@@ -42,7 +42,7 @@ CONFIG_NAMES = {
     "attention.output_gate": "output_gate",
 }
 # `document_mask` changes only how sequences were packed in training. `to_config_json` writes out the other two.
-UNNAMED = {"attention.document_mask", "attention.score_mod", "vocab_size"}
+UNNAMED = {"attention.document_mask", "attention.score_mod", "vocab_size", "lora.rank", "lora.alpha"}
 _KEYS = {
     key: CONFIG_NAMES.get(key, key.replace(".", "_")) for key in DecoderConfig(1).architecture() if key not in UNNAMED
 }

@@ -2,20 +2,23 @@
 
 import itertools
 import os
+import re
 import shutil
 import subprocess
-from collections.abc import Mapping
+from collections.abc import Iterable, Mapping, Sequence
 from contextlib import suppress
 from functools import cache
 from pathlib import Path
-from typing import Any
+from typing import Annotated, Any
 
 import torch
 
 from capstan.refusal import Refusal
 from model.attention.score_mods import LEARNED_ALIBI
+from model.block import LAYERS
 from model.checks.fingerprint import fingerprint, same_function
 from model.config import DecoderConfig
+from model.settings import Rule, bind, require
 
 _ROOT = Path(__file__).resolve().parents[2]
 _SOURCE = ("--", "*.py", "*.yaml", ":!outputs")
@@ -40,9 +43,57 @@ def write_diff(folder: Path) -> None:
 
 def foreign_targets(config: DecoderConfig) -> dict[str, str]:
     """The classes that building this model would import, other than our own and torch's activations, by their key."""
-    named = {"score_mod": config.attention.score_mod, "activation": config.mlp.activation}
-    targets = {key: str(value.get("_target_")) for key, value in named.items() if isinstance(value, Mapping)}
-    return {key: target for key, target in targets.items() if target not in _HARMLESS}
+    targets = {}
+    for key, settings in (("score_mod", config.attention.score_mod), ("activation", config.mlp.activation)):
+        if isinstance(settings, Mapping) and str(settings.get("_target_")) not in _HARMLESS:
+            targets[key] = str(settings.get("_target_"))
+    for key, setting in (("mixer", config.mixer), ("MLP", config.mlp.layer)):
+        for settings in setting if isinstance(setting, list | tuple) else [setting]:
+            if isinstance(settings, Mapping) and str(settings.get("_target_")) not in LAYERS:
+                targets[f"{key} {settings.get('_target_')}"] = str(settings.get("_target_"))
+    return targets
+
+
+def require_trusted(config: DecoderConfig, trust: str | Sequence[str] | None) -> None:
+    """Refuse a model that names a class outside the modules in `trust`. Only trusted modules are imported."""
+    require_trusted_targets(foreign_targets(config).values(), trust)
+
+
+def require_trusted_targets(targets: Iterable[str], trust: str | Sequence[str] | None) -> None:
+    """An entry of `trust` is a module, a package above it, or one whole target."""
+    require("trust", trust, Annotated[str | list | tuple | None, Rule("a module's name, or a list of them")])
+    trusted = [trust] if isinstance(trust, str) else [str(name) for name in trust or ()]
+    targets = sorted(set(targets))
+    strangers = [target for target in targets if not _lies_in(target, trusted)]
+    if strangers:
+        modules = dict.fromkeys([*trusted, *map(_module_of, strangers)])
+        advice = f"trust={next(iter(modules))}" if len(modules) == 1 else f"'trust=[{','.join(modules)}]'"
+        raise Refusal(
+            f"This checkpoint was trained with {', '.join(map(repr, strangers))}, and importing that would run its "
+            f"code.\nIf you trust it, put its folder on PYTHONPATH and add {advice}"
+        )
+    for target in targets:
+        if target not in trusted:
+            _require_own_name(target, trusted)
+
+
+def _lies_in(name: str, trusted: Sequence[str]) -> bool:
+    return any(name == each or name.startswith((f"{each}.", f"{each}:")) for each in trusted)
+
+
+def _module_of(target: str) -> str:
+    """The advice gets pasted into a shell, so only a plain name is repeated."""
+    if not re.fullmatch(r"\w[\w.]*[.:]\w+", target):
+        return "MODULE"
+    return re.sub(r"[.:]\w+$", "", target)
+
+
+def _require_own_name(target: str, trusted: Sequence[str]) -> None:
+    """A trusted module's imports are names in it too, as `mine.os.system` is."""
+    found = bind("The checkpoint's model", {"_target_": target}).func
+    is_layer = isinstance(found, type) and issubclass(found, torch.nn.Module)
+    if not is_layer and not _lies_in(str(getattr(found, "__module__", "")), trusted):
+        raise Refusal(f"This checkpoint names {target!r}, which is defined outside the trusted modules.")
 
 
 def check_code(record: Mapping[str, Any], allow_change: bool) -> str | None:

@@ -3,6 +3,8 @@ layers: 12
 width: 768
 heads: 6
 kv_heads: null # grouped queries: any divisor of heads; null: as many as heads
+mixer: attention # attention, delta, {_target_: module.Class, ...its arguments}, or a list that repeats over the layers
+dropout: 0.0 # on the output of each mixer and MLP, before the residual sum
 tie_embeddings: true # the head is the embedding matrix
 init_std: 0.02 # divided by sqrt(2 * layers) on the two output projections; narrow models want more
 compile: true # torch.compile, block by block
@@ -22,6 +24,10 @@ attention:
   chunk_size: null # attend only within chunks of this many tokens
   window: null # attend only to the last this many tokens; a list repeats over the layers
   rope_theta: null # rotary embedding, with positions counted from each document's start; or a list
+  rope_scaling: null # Llama 3's: {factor, low_freq_factor, high_freq_factor, original_max_position_embeddings}
+  head_dim: null # channels of each head; null: width / heads
+  qk_norm: false # an RMSNorm on each head's q and k, before RoPE
+  qkv_bias: false # a bias on q, k and v
   value_residual: false # each layer mixes the first layer's values into its own
   key_shift: false # half of each key's channels come from the token before it
   value_embeddings: null # a table whose rows a layer adds to its values: token, bigram, or a list over the layers
@@ -32,6 +38,7 @@ attention:
   kernel_options: null # for Flex, in place of the built-in tiles
 
 mlp:
+  layer: dense # dense, experts, {_target_: module.Class, ...its arguments}, or a list that repeats over the layers
   width: 2048
   activation: situ_glu # situ_glu, relu2, gelu, or {_target_: module.Name, ...its arguments}
   gate_cap: 4.0
@@ -41,3 +48,7 @@ mlp:
 norm:
   eps: 1.0e-6
   backend: auto # auto (fla on CUDA without compile, else torch), fla, torch
+
+lora:
+  rank: null # train low-rank adapters of this rank in place of the weights; +recipe=lora sets it
+  alpha: null # the adapters count alpha / rank times; null: the rank

@@ -27,6 +27,9 @@ def choose(config: DecoderConfig, device: torch.device, dtype: torch.dtype, atte
         "trainer.precision=bf16-mixed": dtype == torch.bfloat16,
         "model.attention.backend=triton": attention == "triton",
         "heads of a multiple of 16 channels": config.head_dim % 16 == 0,
+        "attention without head_dim, qk_norm or qkv_bias": not (
+            settings.head_dim or settings.qk_norm or settings.qkv_bias
+        ),
         "attention without RoPE, value_residual, key_shift, value_embeddings or output_gate": not any(
             (*between, *(theta for _, theta in config.kinds))
         ),

@@ -1,0 +1,102 @@
+"""What a layer and an objective take and return. docs/layers.md is the manual.
+
+A layer is an `nn.Module` that fills one of a block's two slots:
+
+    class Mine(nn.Module):
+        def __init__(self, width, taps=4): ...
+
+        def forward(self, x, context):  # x: [batch, length, width], normalised, in the compute dtype
+            return y                    # or Output(y, losses={...}, metrics={...})
+
+It may also have:
+
+    state=None          a third argument of `forward`: in generation, a dict that it fills and gets back
+    needs_gpu = True    it cannot run on a CPU
+    compilable = False  its blocks are neither compiled nor recorded in a CUDA graph
+"""
+
+import inspect
+from collections.abc import Mapping
+from typing import Any, NamedTuple
+
+import torch
+from torch import Tensor, nn
+
+from model.settings import SettingError
+
+State = dict[str, Tensor]
+
+
+class Output(NamedTuple):
+    """A layer's output, or an objective's loss, with named scalars. Each is logged as `train/NAME`.
+
+    `losses` are added to the objective, summed over the layers. `metrics` are averaged over the layers.
+    """
+
+    value: Tensor
+    losses: Mapping[str, Tensor] = {}
+    metrics: Mapping[str, Tensor] = {}
+
+
+class Report(NamedTuple):
+    """The scalars of one layer's `Output`."""
+
+    losses: Mapping[str, Tensor]
+    metrics: Mapping[str, Tensor]
+
+
+class MicroBatch(NamedTuple):
+    """What an objective gets, each [batch, length]. A target of -100 is not to be learned."""
+
+    inputs: Tensor
+    targets: Tensor
+    document_ids: Tensor
+
+
+class Context(NamedTuple):
+    """What a layer is told about its input. The last two fields are for every layer, and the rest for attention."""
+
+    backend: Any = None
+    plan: Any = None  # the mask, in the form that the backend reads
+    rotation: Tensor | None = None  # for RoPE
+    first_values: Tensor | None = None  # for the value residual
+    follows: Tensor | None = None  # for the key shift
+    table_rows: Tensor | None = None  # for this layer's value embedding
+    column: Tensor | None = None  # of the one new token, in a cache of fixed shape
+
+    document_ids: Tensor = None  # type: ignore[assignment]  # [batch, length]: 1, 2, 3... along a row, 0 on padding
+    positions: Tensor = None  # type: ignore[assignment]  # [batch, length]: 0 at each document's first token
+
+    def mean(self, values: Tensor) -> Tensor:
+        """The mean of [batch, length, ...] over the tokens that are not padding, in at least fp32."""
+        values = values.to(torch.promote_types(values.dtype, torch.float32))
+        by_token = values.reshape(*self.document_ids.shape, -1).mean(-1)
+        real = self.document_ids != 0
+        return torch.where(real, by_token, 0).sum() / real.sum().clamp(min=1)
+
+
+def keeps_state(layer: nn.Module) -> bool:
+    return "state" in inspect.signature(layer.forward).parameters
+
+
+def run_layer(layer: nn.Module, x: Tensor, context: Context, state: State | None = None) -> Output:
+    """Call a layer. Its weights are fp32, so in half precision it runs under autocast."""
+    half = x.dtype in (torch.bfloat16, torch.float16)
+    with torch.autocast(x.device.type, x.dtype if half else None, enabled=half, cache_enabled=False):
+        output = layer(x, context) if state is None else layer(x, context, state=state)
+    if not isinstance(output, Output):
+        output = Output(output)
+    if not isinstance(output.value, Tensor) or output.value.shape != x.shape:
+        raise SettingError(
+            f"{type(layer).__name__}.forward must return a tensor of its input's shape, [batch, length, width], "
+            "or an Output that holds one."
+        )
+    value = output.value.to(x.dtype)
+    if torch.is_grad_enabled():
+        value = value + _zero_from_every_weight(layer)
+    return Output(value, output.losses, output.metrics)
+
+
+def _zero_from_every_weight(layer: nn.Module) -> Tensor | int:
+    """Gives a weight that no token used a gradient of 0. DDP and FSDP2 would wait for it otherwise."""
+    return sum(weight.flatten()[:0].sum() for weight in layer.parameters() if weight.requires_grad)
