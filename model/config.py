@@ -109,7 +109,7 @@ class LoRAConfig(Settings):
     prefix = "model.lora."
 
     rank: Count | None = None
-    alpha: Positive | None = None
+    alpha: Positive = 16.0
 
 
 @dataclass(frozen=True)

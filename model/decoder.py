@@ -20,6 +20,7 @@ from model.block import attends, other_layers
 from model.config import DecoderConfig
 from model.layer import Context, Report
 from model.linear import Linear
+from model.lora import add_adapters, merge_adapters, without_adapters
 from model.norm import RMSNorm
 
 
@@ -37,6 +38,7 @@ class Decoder(nn.Module):
             self.blocks.append(Block(config, is_first, config.attention.value_embedding(layer), layer))
         self.norm = RMSNorm(config.width, config.norm.eps)
         self.head = None if config.tie_embeddings else Linear(config.width, config.padded_vocab_size, config.init_std)
+        add_adapters(self, config)
 
         self.reference = Reference(config, torch.device("cpu"), torch.float32)
         self.backend: Backend = self.reference
@@ -170,10 +172,12 @@ class Decoder(nn.Module):
 
 def plain_decoder(config: DecoderConfig, weights: Mapping[str, Tensor]) -> Decoder:
     """A decoder for inference in plain PyTorch. It shares `weights`, and leaves the random state as it was."""
-    with torch.random.fork_rng(devices=[]):
-        decoder = outline(config.portable())
-        if _holds_more_than_weights(decoder):  # those tensors have to be computed
-            decoder = Decoder(config.portable())
+    weights = merge_adapters(weights, config)
+    config = without_adapters(config).portable()
+    decoder = outline(config)
+    if _holds_more_than_weights(decoder):  # those tensors have to be computed
+        with torch.random.fork_rng(devices=[]):
+            decoder = Decoder(config)
     decoder.load_state_dict(weights, assign=True)
     return decoder.to(decoder.head_weight.device).requires_grad_(False).eval()
 

@@ -51,4 +51,4 @@ norm:
 
 lora:
   rank: null # train low-rank adapters of this rank in place of the weights; +recipe=lora sets it
-  alpha: null # the adapters count alpha / rank times; null: the rank
+  alpha: 16.0 # the adapters count alpha / rank times
