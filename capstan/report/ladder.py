@@ -12,7 +12,7 @@ from capstan.config import run_length
 from capstan.config.scaled import at_depth
 from capstan.refusal import Refusal
 from capstan.report.fit import COVERED, Fit, bounds, fit
-from capstan.report.runs import Run, differing_settings, label, same_model
+from capstan.report.runs import Run, differing_settings, label, same_model, same_training
 
 LEAST_DEPTHS = 3  # the law has three numbers
 FREE = ("depth", "data.batch_size")  # within a ladder
@@ -31,8 +31,8 @@ class Ladder:
 
 
 def find_ladders(runs: Sequence[Run], predicting: bool) -> list[Ladder]:
-    """Only finished runs count. A lone depth is no ladder, unless a prediction was asked for."""
-    scaled = [run for run in runs if "depth" in run.settings and run.summary["status"] == "finished"]
+    """Only finished runs without a warning count. A lone depth is no ladder, unless a prediction was asked for."""
+    scaled = [run for run in runs if "depth" in run.settings and run.finished and not run.warning]
     usable = [run for run in scaled if all(0 < (run.figure(key) or 0) < math.inf for key in ("flops", "val/loss"))]
     groups: dict[tuple[str, int], list[Run]] = {}
     models: dict[str, list[Run]] = {}  # for each set of settings, one run of each model that their code computes
@@ -40,10 +40,9 @@ def find_ladders(runs: Sequence[Run], predicting: bool) -> list[Ladder]:
         shared = {key: value for key, value in run.settings.items() if key not in (*FREE, *run.derived)}
         identity = json.dumps([shared, run.summary.get("valid_data")], sort_keys=True)
         known = models.setdefault(identity, [])
-        model = next(
-            (n for n, other in enumerate(known) if same_model(run, other, by="fingerprint_at_depth_3")), len(known)
-        )
-        known += [run] * (model == len(known))
+        model = next((number for number, other in enumerate(known) if _same_code(run, other)), len(known))
+        if model == len(known):
+            known.append(run)
         groups.setdefault((identity, model), []).append(run)
     with_code = len(groups) > len(models)
     chosen = [group for group in groups.values() if predicting or len(_depths(group)) > 1]
@@ -54,12 +53,16 @@ def find_ladders(runs: Sequence[Run], predicting: bool) -> list[Ladder]:
     return [_ladder(number, label(group[0], keys, with_code), metric, group) for number, group in enumerate(chosen, 1)]
 
 
+def _same_code(*runs: Run) -> bool:
+    return same_model(*runs, by="fingerprint_at_depth_3") and same_training(*runs, by="training_fingerprint_at_depth_3")
+
+
 def _depths(runs: Sequence[Run]) -> list[int]:
     return sorted({run.settings["depth"] for run in runs})
 
 
 def _ladder(number: int, settings: str, metric: str, runs: list[Run]) -> Ladder:
-    name = f"Ladder {number}" + f" ({settings})" * bool(settings)
+    name = f"Ladder {number} ({settings})" if settings else f"Ladder {number}"
     flops, losses = ([run.summary[key] for run in runs] for key in ("flops", metric))
     if min(len(_depths(runs)), len(set(flops))) < LEAST_DEPTHS:
         return Ladder(name, metric, runs, None, f"too few points to fit, which takes {LEAST_DEPTHS} depths")
@@ -145,12 +148,15 @@ def describe(found: dict[str, list[dict[str, Any]]]) -> str:
             lines.append(f"{title}: {ladder['declined']}.")
             continue
         lines.append(f"{title}: {ladder['metric']} = " + _LAW.format(**ladder["law"]))
-        timed = "gpu_hours" in ladder["prediction"]
-        lines.append((_PREDICTION + _HOURS * timed).format(**ladder["prediction"], covered=COVERED) + ".")
+        form = _PREDICTION + _HOURS if "gpu_hours" in ladder["prediction"] else _PREDICTION
+        lines.append(form.format(**ladder["prediction"], covered=COVERED) + ".")
     for pair in found["comparisons"]:
-        form = _NOT_COMPARED if "declined" in pair else _SAVING
-        lines.append(form.format(**pair, saved=1 - pair.get("compute_share", 1), covered=COVERED))
-        lines[-1] += " That may be a tie." * (pair.get("compute_share_interval", [0, 0])[1] >= 1)
+        if "declined" in pair:
+            lines.append(_NOT_COMPARED.format(**pair))
+            continue
+        lines.append(_SAVING.format(**pair, saved=1 - pair["compute_share"], covered=COVERED))
+        if pair["compute_share_interval"][1] >= 1:
+            lines[-1] += " That may be a tie."
     return "\n".join(lines)
 
 

@@ -6,19 +6,21 @@ import math
 import os
 import re
 import statistics
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Hashable, Iterable, Iterator, Sequence
 from dataclasses import dataclass, replace
 from functools import cached_property
 from pathlib import Path
 from typing import Any
 
+import numpy as np
 from omegaconf import OmegaConf
 
 from capstan.refusal import say
+from capstan.report.log import Columns, Log, Row, read_rows, scan
 from capstan.text import flatten
 
 # Settings that say where a run is kept and what watches it, not what it computes.
-BOOKKEEPING = ("seed", "run_dir", "cache_dir", "resume", "logger", "callbacks", "hydra", "derived")
+BOOKKEEPING = ("seed", "run_dir", "cache_dir", "resume", "logger", "callbacks", "hydra", "derived", "trust")
 
 
 @dataclass(frozen=True)
@@ -26,34 +28,70 @@ class Run:
     name: str
     config: dict[str, Any]
     summary: dict[str, Any]
-    rows: list[dict[str, Any]]
-    code: str  # of runs with the same model settings, those that compute the same have the same
+    rows: Sequence[Row]
+    code: str  # of runs with the same model settings, those that compute the same in training have the same
+    source: str = ""  # its own commit, and a hash of any uncommitted changes
 
     @cached_property
     def settings(self) -> dict[str, Any]:
         flat = flatten(self.config)
-        return {key: _plain(value) for key, value in flat.items() if key.split(".")[0] not in BOOKKEEPING}
+        return {key: plain(value) for key, value in flat.items() if key.split(".")[0] not in BOOKKEEPING}
+
+    @cached_property
+    def columns(self) -> Columns:
+        return self.rows.columns if isinstance(self.rows, Log) else scan(self.rows)[0]
 
     @property
     def derived(self) -> list[str]:
         """The keys that follow from `depth`."""
         return self.config.get("derived", [])
 
+    @property
+    def seed(self) -> int | None:
+        return self.config.get("seed")
+
+    @property
+    def finished(self) -> bool:
+        return self.summary["status"] == "finished"
+
+    @property
+    def warning(self) -> str | None:
+        """Why its losses do not mean what they usually do, such as that the model sees later tokens."""
+        return self.summary.get("paths", {}).get("warning")
+
     def figure(self, key: str) -> float | None:
         """None if the run has not logged it. A run logs null for NaN."""
-        keys = ("perf/mean_tokens_per_s", "perf/tokens_per_s") if key == "tokens/s" else (key,)
-        values = [self.summary[name] for name in keys if name in self.summary]
-        return None if not values else values[0] if isinstance(values[0], int | float) else math.nan
+        names = ("perf/mean_tokens_per_s", "perf/tokens_per_s") if key == "tokens/s" else (key,)
+        for name in names:
+            if name in self.summary:
+                value = self.summary[name]
+                return value if isinstance(value, int | float) else math.nan
+        return None
+
+    def curve(self, x: str, y: str) -> tuple[np.ndarray, np.ndarray]:
+        """Two columns of its log, where both have a number."""
+        known = np.isfinite(self.columns[x]) & np.isfinite(self.columns[y])
+        return self.columns[x][known], self.columns[y][known]
 
 
 def find_runs(root: Path) -> list[Run]:
     runs: list[Run] = []
+    versions: dict[str, list[Run]] = {}  # for each design, one run of each version of its code
     for run in _read_runs(root):
-        peers = [other for other in runs if other.config.get("model") == run.config.get("model")]
-        taken = {other.code for other in peers}
-        own = run.code if run.code not in taken else f"{run.code} ({len(taken) + 1})"
-        runs.append(replace(run, code=next((other.code for other in peers if same_model(run, other)), own)))
+        known = versions.setdefault(_design(run), [])
+        version = next((other for other in known if same_model(run, other) and same_training(run, other)), None)
+        if version is None:
+            taken = any(other.code == run.code for other in known)
+            version = replace(run, code=f"{run.code} ({len(known) + 1})") if taken else run
+            known.append(version)
+        runs.append(replace(run, code=version.code))
     return runs
+
+
+def _design(run: Run) -> str:
+    """The settings that a run's record of its code depends on."""
+    classes = [value for key, value in run.settings.items() if re.fullmatch(r"(loss|optim)\..*_target_", key)]
+    return json.dumps([run.config.get("model"), classes], sort_keys=True)
 
 
 def same_model(*runs: Run, by: str = "fingerprint") -> bool:
@@ -65,22 +103,31 @@ def same_model(*runs: Run, by: str = "fingerprint") -> bool:
     return same_function(one, other)
 
 
+def same_training(*runs: Run, by: str = "training_fingerprint") -> bool:
+    """Whether two runs' models agree in training mode, and the same code trained them from start to end."""
+    one, other = (run.summary.get("code", {}) for run in runs)
+    same_source = all(one.get(key) == other.get(key) for key in ("training_source", "edited_at_steps"))
+    return same_source and same_model(*runs, by=by)
+
+
 def code_differs(runs: Sequence[Run]) -> bool:
-    """Whether any of them have the same model settings, and yet another model."""
-    codes: dict[str, str] = {}
-    return any(codes.setdefault(show(run.config.get("model")), run.code) != run.code for run in runs)
+    """Whether any of them have the same model settings, and yet other code."""
+    return any(len({run.code for run in peers}) > 1 for peers in split(runs, _design))
 
 
 def _read_runs(root: Path) -> Iterator[Run]:
     for parent, folders, files in os.walk(root):
         folders[:] = sorted((name for name in folders if not name.startswith(".")), key=_natural)
-        links = [Path(parent, name) for name in folders if Path(parent, name).is_symlink()]
-        for folder in [Path(parent)] * ("config.yaml" in files) + links:
-            if (folder / "summary.json").is_file() or (folder / "metrics.jsonl").is_file():
-                try:
-                    yield _read_run(folder, str(folder.relative_to(root)) if folder != root else root.resolve().name)
-                except Exception as error:  # YAML, JSON and decoding errors share no base class
-                    say(f"Warning: left out {folder}, which cannot be read ({' '.join(str(error).split())[:200]})")
+        candidates = [Path(parent)] if "config.yaml" in files else []
+        candidates += [Path(parent, name) for name in folders if Path(parent, name).is_symlink()]
+        for folder in candidates:
+            if not (folder / "summary.json").is_file() and not (folder / "metrics.jsonl").is_file():
+                continue
+            name = root.resolve().name if folder == root else str(folder.relative_to(root))
+            try:
+                yield _read_run(folder, name)
+            except Exception as error:  # YAML, JSON and decoding errors share no base class
+                say(f"Warning: left out {folder}, which cannot be read ({' '.join(str(error).split())[:200]})")
 
 
 def _natural(name: str) -> list[tuple[int, str]]:
@@ -90,34 +137,52 @@ def _natural(name: str) -> list[tuple[int, str]]:
 
 def _read_run(folder: Path, name: str) -> Run:
     config: Any = OmegaConf.to_container(OmegaConf.load(folder / "config.yaml"))  # not resolved: it is only shown
-    rows = _read_lines(folder / "metrics.jsonl")
+    log = Log(folder / "metrics.jsonl")
     summary: dict[str, Any] = {"status": "running", "step": 0}
     if (folder / "summary.json").is_file():
-        summary |= json.loads((folder / "summary.json").read_bytes())
+        summary |= _read_summary(folder / "summary.json")
     if summary["status"] == "running":  # going on or killed: the rows are newer than the summary
-        for row in rows:
-            summary |= row
+        summary |= log.latest
+    if summary["status"] == "running" or "best_step" not in summary:
+        summary |= _best(log.columns)
+    for saved in read_rows(folder / "evals.jsonl"):
+        is_current = saved.get("step") == summary["step"] and saved.get("val/loss") == summary.get("val/loss")
+        if is_current and isinstance(saved.get("metrics"), dict):
+            summary |= saved["metrics"]
+    record = summary.get("code", {})
+    source = _source(folder, record)
+    code = source
+    if record.get("edited_at_steps"):
+        code += f" from step {record['edited_at_steps'][-1]}"
+    return Run(name, dict(config.items()), summary, log, code, source)
+
+
+def _read_summary(path: Path) -> dict[str, Any]:
     try:
-        for saved in _read_lines(folder / "evals.jsonl"):
-            if (saved["step"], saved["val/loss"]) == (summary["step"], summary.get("val/loss")):
-                summary |= saved["metrics"]
-    except (ValueError, TypeError, KeyError) as error:
-        say(f"Warning: left out {folder / 'evals.jsonl'}, which cannot be read ({error!r})")
-    code = summary.get("code", {})
-    source = (code.get("commit") or "no commit")[:9] if code else "not recorded"
-    if code.get("dirty"):
-        diffs = b"".join(path.read_bytes() for path in sorted(folder.glob("code*.diff")))
-        source += f" dirty {hashlib.sha256(diffs).hexdigest()[:4]}"
-    return Run(name, dict(config.items()), summary, rows, source)
+        return dict(json.loads(path.read_bytes()))
+    except (ValueError, TypeError) as error:
+        raise ValueError(f"{path.name}: {error}") from error
 
 
-def _read_lines(path: Path) -> list[dict[str, Any]]:
-    *whole, last = (path.read_text("utf-8-sig") if path.is_file() else "").split("\n")
-    whole += [last] * last.rstrip().endswith("}")  # a kill can cut the last line short
-    return [dict(json.loads(line)) for line in whole if line.strip()]
+def _best(columns: Columns) -> Row:
+    losses = columns["val/loss"]
+    if not np.isfinite(losses).any():
+        return {}
+    best = np.nanargmin(losses)
+    return {"best_step": plain(float(columns["step"][best])), "best_val_loss": float(losses[best])}
 
 
-def _plain(value: Any) -> Any:
+def _source(folder: Path, record: dict[str, Any]) -> str:
+    if not record:
+        return "not recorded"
+    commit = (record.get("commit") or "no commit")[:9]
+    if not record.get("dirty"):
+        return commit
+    diffs = b"".join(path.read_bytes() for path in sorted(folder.glob("code*.diff")))
+    return f"{commit} dirty {hashlib.sha256(diffs).hexdigest()[:4]}"
+
+
+def plain(value: Any) -> Any:
     """Text as it was before config.yaml escaped its `${`, and 2e9 as the whole number that it is."""
     if isinstance(value, str):
         return re.sub(r"(\\*)\1\\\$\{", r"\1${", value)
@@ -137,18 +202,80 @@ def differing_settings(runs: Sequence[Run]) -> list[str]:
 
 
 def label(run: Run, keys: Sequence[str], with_code: bool) -> str:
-    return ", ".join([f"{key}={show(run.settings.get(key, '-'))}" for key in keys] + [show(run.code)] * with_code)
+    parts = [f"{key}={show(run.settings.get(key, '-'))}" for key in keys]
+    if with_code:
+        parts.append(show(run.code))
+    return ", ".join(parts)
+
+
+def split(runs: Iterable[Run], key: Callable[[Run], Hashable]) -> list[list[Run]]:
+    groups: dict[Hashable, list[Run]] = {}
+    for run in runs:
+        groups.setdefault(key(run), []).append(run)
+    return list(groups.values())
+
+
+def group_variants(runs: Sequence[Run]) -> list[list[Run]]:
+    """Runs with the same settings and code, whatever became of them. No group has a seed twice."""
+    variants = []
+    for alike in split(runs, _variant):
+        finished_seeds = {run.seed for run in alike if run.finished}
+        current = [run for run in alike if run.finished or run.seed not in finished_seeds]
+        superseded = [run for run in alike if not run.finished and run.seed in finished_seeds]
+        variants += _separate_repeats(current) + _separate_repeats(superseded)
+    return variants
+
+
+def has_repeats(runs: Sequence[Run]) -> bool:
+    return not all(_seeds_are_distinct(alike) for alike in split(runs, _variant))
+
+
+def _variant(run: Run) -> str:
+    return json.dumps([run.settings, run.code], sort_keys=True)
+
+
+def _separate_repeats(runs: list[Run]) -> list[list[Run]]:
+    """A seed is usually run again because something has changed, so each commit and each sweep stays together."""
+    if _seeds_are_distinct(runs):
+        return [runs] if runs else []
+    groups = []
+    for same_source in split(runs, lambda run: run.source):
+        sweeps = []
+        for same_folder in split(same_source, lambda run: Path(run.name).parent):
+            sweeps += _join([run] for run in same_folder)
+        groups += _join(sweeps)
+    return groups
+
+
+def _join(parts: Iterable[list[Run]]) -> list[list[Run]]:
+    """Add each part to the first group that has none of its seeds."""
+    groups: list[list[Run]] = []
+    for part in parts:
+        group = next((group for group in groups if _seeds_are_distinct(group + part)), None)
+        if group is None:
+            groups.append(part)
+        else:
+            group.extend(part)
+    return groups
+
+
+def _seeds_are_distinct(runs: Sequence[Run]) -> bool:
+    return len({run.seed for run in runs}) == len(runs)
 
 
 def group_seeds(runs: Sequence[Run]) -> list[list[Run]]:
-    """Only runs of one model that came equally far on one validation set are averaged. The lowest loss is first."""
-    groups: dict[str, list[Run]] = {}
-    for run in runs:
-        state = [run.summary.get(key) for key in ("status", "step", "valid_data")]
-        groups.setdefault(json.dumps([run.settings, run.code, state], sort_keys=True), []).append(run)
+    """The table's rows: runs of one variant that came equally far on one validation set.
 
-    def rank(group: list[Run]) -> float:
+    The lowest loss is first, and runs with a warning are last.
+    """
+
+    def outcome(run: Run) -> Hashable:
+        return run.summary["status"], run.summary["step"], run.summary.get("valid_data"), run.warning
+
+    def rank(group: list[Run]) -> tuple[bool, float]:
         losses = [run.figure("val/loss") for run in group]
-        return statistics.fmean(math.inf if loss is None or math.isnan(loss) else loss for loss in losses)
+        mean = statistics.fmean(math.inf if loss is None or math.isnan(loss) else loss for loss in losses)
+        return bool(group[0].warning), mean
 
-    return sorted(groups.values(), key=rank)
+    groups = [group for variant in group_variants(runs) for group in split(variant, outcome)]
+    return sorted(groups, key=rank)

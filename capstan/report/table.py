@@ -16,6 +16,7 @@ Table = list[dict[str, Any]]
 
 COSTS = {"parameters": ",.0f", "parameters_without_tables": ",.0f", "flops": ".3g"}
 MEASURED = {"val/loss": ".4f", "val/bits_per_byte": ".4f", "train/loss": ".4f", "tokens/s": ",.0f"}
+BEST = {"best_step": ",.0f", "best_val_loss": ".4f"}
 _NO_VALUE = object()
 
 
@@ -43,25 +44,38 @@ def validation_sets(groups: Groups) -> list[str]:
 
 def tabulate(groups: Groups, differing: Sequence[str], with_code: bool) -> Table:
     evals = sorted({key for group in groups for run in group for key in run.summary if key.startswith("eval/")})
-    rows, sets = [], validation_sets(groups)
+    forms = COSTS | MEASURED | BEST | dict.fromkeys(evals, ".4f")
+    sets = validation_sets(groups)
+    with_warnings = any(group[0].warning for group in groups)
+    rows = []
     for group in groups:
-        summary = group[0].summary
-        row = {key: group[0].settings.get(key, _NO_VALUE) for key in differing}
-        row |= {"code": group[0].code} if with_code else {}
-        row |= {"seeds": tuple(run.config.get("seed") for run in group), "step": summary["step"]}
-        for key, form in (COSTS | MEASURED | dict.fromkeys(evals, ".4f")).items():
-            values = [run.figure(key) for run in group][: 1 if key in COSTS else None]  # seeds cost the same
+        first = group[0]
+        row = {key: first.settings.get(key, _NO_VALUE) for key in differing}
+        if with_code:
+            row["code"] = first.code
+        row["seeds"] = tuple(run.seed for run in group)
+        row["step"] = first.summary["step"]
+        for key, form in forms.items():
+            runs = [first] if key in COSTS else group  # seeds cost the same
+            values = [run.figure(key) for run in runs]
             row[key] = _NO_VALUE if None in values else Spread.of(values, form)
         if len(sets) > 1:
-            row["validation set"] = sets.index(summary["valid_data"]) + 1 if "valid_data" in summary else _NO_VALUE
-        rows.append(row | {"status": summary["status"], "runs": tuple(run.name for run in group)})
+            own_set = first.summary.get("valid_data")
+            row["validation set"] = sets.index(own_set) + 1 if own_set in sets else _NO_VALUE
+        row["status"] = first.summary["status"]
+        if with_warnings:
+            row["warning"] = first.warning or _NO_VALUE
+        row["runs"] = tuple(run.name for run in group)
+        rows.append(row)
     return rows
 
 
 def _text(value: Any) -> str:
     if isinstance(value, tuple):
         return ", ".join(map(show, value))
-    return "-" if value is _NO_VALUE else str(value) if isinstance(value, Spread) else show(value)
+    if isinstance(value, Spread):
+        return str(value)
+    return "-" if value is _NO_VALUE else show(value)
 
 
 def _markdown(rows: Table) -> str:
@@ -93,9 +107,11 @@ def _csv(rows: Table) -> str:
         if value is None or type(value) in (int, float):
             return value
         text = _text(value)
-        return "'" * text.startswith(("=", "+", "-", "@")) + text  # or a spreadsheet would run it as a formula
+        is_formula = text.startswith(("=", "+", "-", "@"))  # to a spreadsheet
+        return f"'{text}" if is_formula else text
 
-    rows, out = _numbers(rows), io.StringIO()
+    rows = _numbers(rows)
+    out = io.StringIO()
     csv.writer(out, lineterminator="\n").writerows(map(cell, line) for line in (rows[0], *map(dict.values, rows)))
     return out.getvalue().removesuffix("\n")
 
