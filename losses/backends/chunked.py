@@ -19,9 +19,13 @@ def softmax_gradient(
     wide = logits.to(lse.dtype)
     torch.logsumexp(wide, -1, out=lse)
     picked.copy_(wide.gather(1, targets[:, None])[:, 0])
-    if row_weights is not None:
-        wide.sub_(lse[:, None]).exp_().mul_((row_weights * (1 + 2 * z * lse))[:, None])
-        logits.copy_(wide.scatter_add_(1, targets[:, None], -row_weights[:, None]))
+    if row_weights is None:
+        return
+    softmax = wide.sub_(lse[:, None]).exp_()
+    factors = row_weights * (1 + 2 * z * lse)
+    gradient = softmax.mul_(factors[:, None])
+    gradient.scatter_add_(1, targets[:, None], -row_weights[:, None])
+    logits.copy_(gradient)
 
 
 @torch.library.custom_op("capstan::head_pass", mutates_args=())
@@ -31,31 +35,34 @@ def head_pass(
     """Each row's lse and target logit, then the gradients of states and weight (empty without `row_weights`)."""
     backend = BACKENDS[path]
     if backend.training_pass and row_weights is not None:
-        return load(backend.training_pass)(states, weight, targets, row_weights, z, chunk_rows)
-    lse, picked, grad_states, grad_weight = outputs = _outputs(states, weight, targets, row_weights)
-    gradient = load(backend.softmax)
+        training_pass = load(backend.training_pass)
+        return training_pass(states, weight, targets, row_weights, z, chunk_rows)
+
+    softmax = load(backend.softmax)
+    lse, picked, grad_states, grad_weight = _new_outputs(states, weight, targets, row_weights)
     with torch.autocast(states.device.type, enabled=False):
         weight = weight.to(states.dtype)
         buffer = states.new_empty(min(chunk_rows, len(states)), len(weight))
         for start in range(0, len(states), chunk_rows):
             rows = slice(start, start + chunk_rows)
-            x = states[rows]
-            logits = torch.mm(x, weight.T, out=buffer[: len(x)])
-            gradient(
-                logits, targets[rows], None if row_weights is None else row_weights[rows], z, lse[rows], picked[rows]
-            )
+            chunk = states[rows]
+            chunk_weights = None if row_weights is None else row_weights[rows]
+            logits = torch.mm(chunk, weight.T, out=buffer[: len(chunk)])
+            softmax(logits, targets[rows], chunk_weights, z, lse[rows], picked[rows])
             if row_weights is not None:
-                torch.mm(logits, weight, out=grad_states[rows])
-                add_product(grad_weight, logits.T, x)
-    return outputs
+                grad_logits = logits
+                torch.mm(grad_logits, weight, out=grad_states[rows])
+                add_product(grad_weight, grad_logits.T, chunk)
+    return lse, picked, grad_states, grad_weight
 
 
 @head_pass.register_fake
-def _outputs(
+def _new_outputs(
     states: Tensor, weight: Tensor, targets: Tensor, row_weights: Tensor | None, *settings: object
 ) -> tuple[Tensor, Tensor, Tensor, Tensor]:
     wide = torch.promote_types(states.dtype, torch.float32)
-    lse, picked = (states.new_empty(len(states), dtype=wide) for _ in range(2))
+    lse = states.new_empty(len(states), dtype=wide)
+    picked = torch.empty_like(lse)
     if row_weights is None:
         return lse, picked, states.new_empty(0), lse.new_empty(0)
     return lse, picked, states.new_empty(states.shape), lse.new_zeros(weight.shape)

@@ -27,6 +27,7 @@ def _quantize(x: Tensor) -> tuple[Tensor, Tensor, Tensor]:
 def _add_target_terms(
     grad_states: Tensor, grad_weight: Tensor, states: Tensor, weight: Tensor, targets: Tensor, terms: Tensor
 ) -> None:
+    """`terms` is each row's gradient in its target's logit."""
     grad_states.copy_(grad_states + terms[:, None] * weight[targets])
     grad_weight.index_put_((targets,), terms[:, None] * states, accumulate=True)
 
@@ -35,37 +36,50 @@ def fp8_head_pass(
     states: Tensor, weight: Tensor, targets: Tensor, row_weights: Tensor, z: float, chunk_rows: int
 ) -> tuple[Tensor, Tensor, Tensor, Tensor]:
     """See `head_pass` in chunked.py. `row_weights` are at most 1 in size."""
-    tokens, chunk_rows = len(states), chunk_rows + -chunk_rows % 16  # fp8 products take multiples of 16
+    # fp8 products take multiples of 16.
     if weight.shape[0] % 16 or weight.shape[1] % 16:
         raise ValueError(f"fp8 needs a vocabulary and a width in multiples of 16, not {tuple(weight.shape)}.")
-    if padding := -tokens % 16:
+    chunk_rows += -chunk_rows % 16
+    tokens = len(states)
+    padding = -tokens % 16
+    if padding:
         states = F.pad(states, (0, 0, 0, padding))
-        targets, row_weights = F.pad(targets, (0, padding)), F.pad(row_weights, (0, padding))
-    states, weight = states.detach(), weight.detach()
-    (x, x_t, x_unit), (w, w_t, w_unit) = _quantize(states), _quantize(weight)
-    softmax_unit = torch.full_like(x_unit, 1 / SOFTMAX_SCALE)
-    lse, picked, factors = (torch.empty_like(row_weights) for _ in range(3))
-    grad_states, grad_weight = states.new_empty(states.shape), None
+        targets = F.pad(targets, (0, padding))
+        row_weights = F.pad(row_weights, (0, padding))
 
-    for begin in range(0, len(x), CHUNKS_PER_SUM * chunk_rows):
-        end = min(begin + CHUNKS_PER_SUM * chunk_rows, len(x))
-        softmax_t = x.new_empty(len(w), end - begin, dtype=torch.float8_e5m2)
+    states = states.detach()
+    weight = weight.detach()
+    x, x_transposed, x_unit = _quantize(states)
+    w, w_transposed, w_unit = _quantize(weight)
+    softmax_unit = torch.full_like(x_unit, 1 / SOFTMAX_SCALE)
+    lse = torch.empty_like(row_weights)
+    picked = torch.empty_like(row_weights)
+    factors = torch.empty_like(row_weights)  # row_weights * (1 + 2 z lse)
+    grad_states = states.new_empty(states.shape)
+    grad_weight = None
+
+    rows_per_sum = CHUNKS_PER_SUM * chunk_rows
+    for begin in range(0, len(x), rows_per_sum):
+        end = min(begin + rows_per_sum, len(x))
+        softmax_transposed = x.new_empty(len(w), end - begin, dtype=torch.float8_e5m2)
         for start in range(begin, end, chunk_rows):
             rows = slice(start, start + chunk_rows)
             logits = torch._scaled_mm(x[rows], w.T, x_unit, w_unit, out_dtype=states.dtype, use_fast_accum=True)
             triton_softmax_gradient(logits, targets[rows], None, z, lse[rows], picked[rows])
             torch.addcmul(row_weights[rows], row_weights[rows], lse[rows], value=2 * z, out=factors[rows])
-            softmax = fp8_softmax(
-                logits, targets[rows], factors[rows] * SOFTMAX_SCALE, lse[rows], softmax_t[:, start - begin :]
+            columns = softmax_transposed[:, start - begin :]
+            softmax = fp8_softmax(logits, targets[rows], factors[rows] * SOFTMAX_SCALE, lse[rows], columns)
+            torch._scaled_mm(
+                softmax, w_transposed.T, softmax_unit, w_unit, out_dtype=states.dtype, out=grad_states[rows]
             )
-            torch._scaled_mm(softmax, w_t.T, softmax_unit, w_unit, out_dtype=states.dtype, out=grad_states[rows])
-            del logits, softmax
-        part = torch._scaled_mm(
-            softmax_t, x_t[:, begin:end].contiguous().T, softmax_unit, x_unit, out_dtype=torch.float32
-        )
+            del logits, softmax, columns  # or they would exist beside the next chunk's
+
+        x_by_column = x_transposed[:, begin:end].contiguous().T
+        part = torch._scaled_mm(softmax_transposed, x_by_column, softmax_unit, x_unit, out_dtype=torch.float32)
         grad_weight = part if grad_weight is None else grad_weight.add_(part)
-        del softmax_t, part
+        del softmax_transposed, x_by_column, part
 
     assert grad_weight is not None
-    _add_target_terms(grad_states, grad_weight, states, weight, targets, (picked - lse).exp() * factors - row_weights)
+    target_terms = (picked - lse).exp() * factors - row_weights
+    _add_target_terms(grad_states, grad_weight, states, weight, targets, target_terms)
     return lse[:tokens], picked[:tokens], grad_states[:tokens], grad_weight

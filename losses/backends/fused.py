@@ -23,48 +23,65 @@ def fused_head_pass(
     states: Tensor, weight: Tensor, targets: Tensor, row_weights: Tensor, z: float, chunk_rows: int
 ) -> tuple[Tensor, Tensor, Tensor, Tensor]:
     """See `head_pass` in chunked.py."""
-    (tokens, width), vocab = states.shape, len(weight)
-    if padding := -width % 8:  # tensor descriptors step by 16 bytes
-        states, weight = F.pad(states, (0, padding)), F.pad(weight, (0, padding))
+    tokens, width = states.shape
+    vocab = len(weight)
+    padding = -width % 8  # tensor descriptors step by 16 bytes
+    if padding:
+        states = F.pad(states, (0, padding))
+        weight = F.pad(weight, (0, padding))
         lse, picked, grad_states, grad_weight = fused_head_pass(states, weight, targets, row_weights, z, chunk_rows)
         return lse, picked, grad_states[:, :width].contiguous(), grad_weight[:, :width].contiguous()
 
-    states, weight = states.contiguous(), weight.to(states.dtype).contiguous()
-    lse, picked, factors = (torch.empty_like(row_weights) for _ in range(3))
-    grad_states, grad_weight = torch.empty_like(states), lse.new_empty(weight.shape)
+    states = states.contiguous()
+    weight = weight.to(states.dtype).contiguous()
+    lse = torch.empty_like(row_weights)
+    picked = torch.empty_like(row_weights)
+    factors = torch.empty_like(row_weights)  # the logits' gradient is factors[:, None] * powers
+    grad_states = torch.empty_like(states)
+    grad_weight = lse.new_empty(weight.shape)
     lifts, overflows = torch.zeros(2, tokens, dtype=torch.int32, device=states.device)
     buffer = states.new_empty(min(chunk_rows, tokens), vocab + -vocab % 8)[:, :vocab]
+
     target_logit_kernel[(tokens,)](states, weight, targets, picked, vocab, width, triton.next_power_of_2(width))
     for start in range(0, tokens, chunk_rows):
         rows = slice(start, start + chunk_rows)
-        x = states[rows]
-        powers = buffer[: len(x)]
-        masses = _make_powers(x, weight, powers, picked[rows], lifts[rows], overflows[rows])
-        finish_kernel[(triton.cdiv(len(x), FINISH_ROWS),)](
-            *(powers, masses, picked[rows], lifts[rows], targets[rows], row_weights[rows], lse[rows], factors[rows]),
-            *(z, len(x), vocab, powers.stride(0), len(masses), FINISH_ROWS),
-        )
-        add_product(grad_weight, powers.T, _scale_rows(x, factors[rows], grad_states[rows]), keep=start > 0)
+        chunk = states[rows]
+        powers = buffer[: len(chunk)]
+        masses = _make_powers(chunk, weight, powers, picked[rows], lifts[rows], overflows[rows])
+        finish_kernel[(triton.cdiv(len(chunk), FINISH_ROWS),)](
+            powers, masses, picked[rows], lifts[rows], targets[rows], row_weights[rows], lse[rows], factors[rows],
+            z, len(chunk), VOCAB=vocab, STRIDE=powers.stride(0), PARTS=len(masses), ROWS=FINISH_ROWS,
+        )  # fmt: skip
+        scaled_chunk = _scale_rows(chunk, factors[rows], out=grad_states[rows])  # memory that is free until the next mm
+        add_product(grad_weight, powers.T, scaled_chunk, keep=start > 0)
         torch.mm(powers, weight, out=grad_states[rows])
-    return lse, picked, _scale_rows(grad_states, factors, grad_states), grad_weight if tokens else grad_weight.zero_()
+    _scale_rows(grad_states, factors, out=grad_states)
+    if not tokens:
+        grad_weight.zero_()
+    return lse, picked, grad_states, grad_weight
 
 
-def _make_powers(x: Tensor, weight: Tensor, powers: Tensor, picked: Tensor, lifts: Tensor, overflow: Tensor) -> Tensor:
+def _make_powers(
+    chunk: Tensor, weight: Tensor, powers: Tensor, picked: Tensor, lifts: Tensor, overflow: Tensor
+) -> Tensor:
     """Fill `powers` and `lifts`. Returns the row sums, in parts: [parts, rows]."""
     rows, columns, depth, warps, stages = TILE
-    masses = picked.new_empty(triton.cdiv(len(weight), columns), len(x))
-    blocks = (x, [rows, depth]), (weight, [columns, depth]), (powers, [rows, columns // 2])
-    tiled = [TensorDescriptor.from_tensor(*pair) for pair in blocks]
-    programs = torch.cuda.get_device_properties(x.device).multi_processor_count if x.is_cuda else 2
+    vocab, width = weight.shape
+    masses = picked.new_empty(triton.cdiv(vocab, columns), len(chunk))
+    chunk_tiles = TensorDescriptor.from_tensor(chunk, [rows, depth])
+    weight_tiles = TensorDescriptor.from_tensor(weight, [columns, depth])
+    power_tiles = TensorDescriptor.from_tensor(powers, [rows, columns // 2])
+    programs = torch.cuda.get_device_properties(chunk.device).multi_processor_count if chunk.is_cuda else 2
     for again in (False, True):
         powers_kernel[(programs,)](
-            *(*tiled, masses, picked, lifts, overflow, len(x), *weight.shape, rows, columns, depth, again),
-            num_warps=warps,
-            num_stages=stages,
-        )
+            chunk_tiles, weight_tiles, power_tiles, masses, picked, lifts, overflow, len(chunk),
+            VOCAB=vocab, WIDTH=width, ROWS=rows, COLUMNS=columns, DEPTH=depth, AGAIN=again,
+            num_warps=warps, num_stages=stages,
+        )  # fmt: skip
     return masses
 
 
 def _scale_rows(x: Tensor, factors: Tensor, out: Tensor) -> Tensor:
-    scale_rows_kernel[(len(x),)](x, factors, out, x.shape[1], triton.next_power_of_2(x.shape[1]))
+    rows, width = x.shape
+    scale_rows_kernel[(rows,)](x, factors, out, width, triton.next_power_of_2(width))
     return out

@@ -11,8 +11,9 @@ HEADROOM = tl.constexpr(72.0)  # 50 nats. A million powers of 2^72 still leave r
 def target_logit_kernel(
     states_ptr, weight_ptr, targets_ptr, picked_ptr, VOCAB: tl.constexpr, WIDTH: tl.constexpr, BLOCK: tl.constexpr
 ):
-    """NaN for a target outside the vocabulary."""
-    row, columns = tl.program_id(0).to(tl.int64), tl.arange(0, BLOCK)
+    """Stores each row's logit of its target, or NaN for a target outside the vocabulary."""
+    row = tl.program_id(0).to(tl.int64)
+    columns = tl.arange(0, BLOCK)
     target = tl.load(targets_ptr + row)
     known = (target >= 0) & (target < VOCAB)
     x = tl.load(states_ptr + row * WIDTH + columns, columns < WIDTH, 0.0)
@@ -22,6 +23,7 @@ def target_logit_kernel(
 
 @triton.jit
 def _store_powers(powers, top, left, logits, shift):
+    """Stores one block of powers, and returns its row sums."""
     values = tl.exp2(logits * LOG2E - shift[:, None])
     powers.store([top, left], values.to(powers.dtype))
     return tl.sum(values, 1)
@@ -43,7 +45,9 @@ def powers_kernel(
     if AGAIN:
         tiles *= tl.load(overflow_ptr)
     for tile in tl.range(tl.program_id(0), tiles, tl.num_programs(0), flatten=True):
-        top, left = tile % down * ROWS, tile // down * COLUMNS  # the states stay in L2, and the weight is read once
+        # Tiles go down before they go across: the states stay in L2, and the weight is read once.
+        top = tile % down * ROWS
+        left = tile // down * COLUMNS
         rows = top + tl.arange(0, ROWS)
         logits = tl.zeros([ROWS, COLUMNS], tl.float32)
         for at in range(0, WIDTH, DEPTH):
@@ -73,17 +77,19 @@ def finish_kernel(
 ):  # fmt: skip
     """Each row's lse and factor. Changes the target's power, so that `factor * powers` is the logits' gradient."""
     rows = tl.program_id(0) * ROWS + tl.arange(0, ROWS)
-    inside, masses = rows < tokens, tl.zeros([256, ROWS], tl.float32)
+    inside = rows < tokens
+    masses = tl.zeros([256, ROWS], tl.float32)
     for at in range(0, PARTS, 256):
         parts = at + tl.arange(0, 256)[:, None]
         masses += tl.load(masses_ptr + parts * tokens + rows[None, :], (parts < PARTS) & inside[None, :], 0.0)
     mass = tl.where(inside, tl.sum(masses, 0), 1.0)
-    picked, lift = tl.load(picked_ptr + rows, inside), tl.load(lifts_ptr + rows, inside).to(tl.float32)
+    picked = tl.load(picked_ptr + rows, inside)
+    lift = tl.load(lifts_ptr + rows, inside).to(tl.float32)
     lse = picked + (lift + tl.log2(mass)) / LOG2E
     tl.store(lse_ptr + rows, lse, inside)
 
     gain = 1 + 2 * z * lse
-    gain = tl.where(gain == 0, 1e-7, gain)
+    gain = tl.where(gain == 0, 1e-7, gain)  # the target's power divides by it
     tl.store(factors_ptr + rows, tl.load(weights_ptr + rows, inside) * gain / mass, inside)
     targets = tl.load(targets_ptr + rows, inside)
     known = inside & (targets >= 0) & (targets < VOCAB)
@@ -92,6 +98,7 @@ def finish_kernel(
 
 @triton.jit
 def scale_rows_kernel(source_ptr, factors_ptr, out_ptr, WIDTH: tl.constexpr, BLOCK: tl.constexpr):
-    row, columns = tl.program_id(0).to(tl.int64), tl.arange(0, BLOCK)
+    row = tl.program_id(0).to(tl.int64)
+    columns = tl.arange(0, BLOCK)
     values = tl.load(source_ptr + row * WIDTH + columns, columns < WIDTH).to(tl.float32)
     tl.store(out_ptr + row * WIDTH + columns, values * tl.load(factors_ptr + row), columns < WIDTH)

@@ -39,16 +39,22 @@ def _held_kernel(
     PARTS: tl.constexpr = (VOCAB + BLOCK - 1) // BLOCK
     logits_ptr, target = _row(logits_ptr, targets_ptr, picked_ptr, VOCAB)
     lanes = tl.arange(0, BLOCK)
-    parts, peaks = (), tl.full([BLOCK], -float("inf"), tl.float32)
+    parts = ()
+    peaks = tl.full([BLOCK], -float("inf"), tl.float32)
     for n in tl.static_range(PARTS):
         x = tl.load(logits_ptr + n * BLOCK + lanes, lanes < VOCAB - n * BLOCK, -float("inf")).to(tl.float32)
-        parts, peaks = parts + (x,), tl.maximum(peaks, x)  # noqa: RUF005
+        parts = parts + (x,)  # noqa: RUF005
+        peaks = tl.maximum(peaks, x)
     if AHEAD:  # one row fills a multiprocessor, whose memory would otherwise idle while it computes
         _prefetch(logits_ptr, VOCAB, AHEAD)
-    peak, powers, masses = tl.max(peaks), (), tl.zeros([BLOCK], tl.float32)
+    peak = tl.max(peaks)
+
+    powers = ()
+    masses = tl.zeros([BLOCK], tl.float32)
     for n in tl.static_range(PARTS):
         power = tl.exp2(parts[n] * LOG2E - peak * LOG2E)
-        powers, masses = powers + (power,), masses + power  # noqa: RUF005
+        powers = powers + (power,)  # noqa: RUF005
+        masses = masses + power
     mass = tl.sum(masses)
     lse = peak + tl.log(mass)
     tl.store(lse_ptr + tl.program_id(0), lse)
@@ -67,7 +73,8 @@ def _streamed_kernel(
 ):
     """For rows of any length: one read for the lse, and another if there is a gradient to make."""
     logits_ptr, target = _row(logits_ptr, targets_ptr, picked_ptr, VOCAB)
-    peak, mass = -1e30, 0.0
+    peak = -1e30
+    mass = 0.0
     for at in range(0, VOCAB, BLOCK):
         columns = at + tl.arange(0, BLOCK)
         x = tl.load(logits_ptr + columns, columns < VOCAB, -float("inf"), eviction_policy="evict_last").to(tl.float32)
@@ -96,10 +103,10 @@ def triton_softmax_gradient(
     if row_weights is None or vocab > LONGEST_HELD_ROW:
         _streamed_kernel[(rows,)](*arguments, num_warps=8)
     elif vocab > 6 * BLOCK and logits.is_cuda and torch.version.hip is None:
-        ahead = torch.cuda.get_device_properties(logits.device).multi_processor_count
-        _held_kernel[(rows,)](*arguments, ahead, num_warps=16)
+        multiprocessors = torch.cuda.get_device_properties(logits.device).multi_processor_count
+        _held_kernel[(rows,)](*arguments, AHEAD=multiprocessors, num_warps=16)
     else:
-        _held_kernel[(rows,)](*arguments, 0, num_warps=8)
+        _held_kernel[(rows,)](*arguments, AHEAD=0, num_warps=8)
 
 
 @triton.jit
@@ -109,8 +116,10 @@ def _fp8_softmax_kernel(
 ):  # fmt: skip
     rows = tl.program_id(1) * ROWS + tl.arange(0, ROWS)[:, None]
     columns = tl.program_id(0) * COLUMNS + tl.arange(0, COLUMNS)[None, :]
-    inside, at = (rows < tokens) & (columns < VOCAB), rows.to(tl.int64) * VOCAB + columns
-    lse, factor = tl.load(lse_ptr + rows, rows < tokens), tl.load(factors_ptr + rows, rows < tokens)
+    inside = (rows < tokens) & (columns < VOCAB)
+    at = rows.to(tl.int64) * VOCAB + columns
+    lse = tl.load(lse_ptr + rows, rows < tokens)
+    factor = tl.load(factors_ptr + rows, rows < tokens)
     target = tl.load(targets_ptr + rows, rows < tokens).to(tl.int32)
     softmax = tl.exp2(tl.load(logits_ptr + at, inside).to(tl.float32) * LOG2E - lse * LOG2E)
     out = tl.where(columns == target, 0.0, softmax * factor).to(out_ptr.dtype.element_ty)
@@ -120,20 +129,12 @@ def _fp8_softmax_kernel(
 
 def fp8_softmax(logits: Tensor, targets: Tensor, factors: Tensor, lse: Tensor, transposed: Tensor) -> Tensor:
     """softmax * factors[:, None] as e5m2, with 0 at the targets. Its transpose goes into `transposed`."""
-    (tokens, vocab), (rows, columns, warps) = logits.shape, FP8_TILE
+    tokens, vocab = logits.shape
+    rows, columns, warps = FP8_TILE
     out = torch.empty_like(logits, dtype=torch.float8_e5m2)
-    _fp8_softmax_kernel[triton.cdiv(vocab, columns), triton.cdiv(tokens, rows)](
-        logits,
-        targets,
-        factors,
-        lse,
-        out,
-        transposed,
-        tokens,
-        transposed.stride(0),
-        vocab,
-        rows,
-        columns,
-        num_warps=warps,
-    )
+    grid = (triton.cdiv(vocab, columns), triton.cdiv(tokens, rows))
+    _fp8_softmax_kernel[grid](
+        logits, targets, factors, lse, out, transposed, tokens, transposed.stride(0),
+        VOCAB=vocab, ROWS=rows, COLUMNS=columns, num_warps=warps,
+    )  # fmt: skip
     return out
