@@ -1,151 +1,29 @@
-"""Linear cross-entropy with z-loss, and token log-probabilities, on top of the chunked pass over the head."""
+"""The loss of a run: the functions of functional.py with its settings, on a backend that has passed its trial."""
 
-import math
+from collections.abc import Sequence
 from functools import partial
-from types import SimpleNamespace
-from typing import Any
+from typing import Annotated, Literal
 
 import torch
-from attrs import validators as v
 from torch import Tensor, nn
 
 from losses.backends import BACKENDS, default_path
 from losses.backends import HAS_TRITON as HAS_TRITON
-from losses.backends.chunked import head_pass
 from losses.backends.proof import head_mismatch, mismatch
+from losses.functional import CHUNK_ROWS, linear_cross_entropy, linear_token_logprobs
+from losses.functional import FP16_BOOST as FP16_BOOST
 from losses.reference import IGNORE_INDEX, Head, reference_cross_entropy, reference_token_logprobs
-from losses.sampled import GROUP_TOKENS, sample_head
+from losses.sampled import Draw, StepDraws, group_size, sample_head
+from model.decoder import Decoder
+from model.settings import Count, NonNegative, Rule, SettingError, require
 
-CHUNK_ROWS = 4096  # smaller chunks leave an H100's products short of full speed
-FP16_BOOST = 1024.0  # a probability of 1 / 50304 is below fp16's smallest normal number
-
-
-def _boost(states: Tensor) -> float:
-    return FP16_BOOST if states.dtype == torch.float16 else 1.0
-
-
-def _scaled(grad_states: Tensor, grad_weight: Tensor, scale: Tensor) -> tuple[Tensor, Tensor]:
-    # With no dimension, `scale` would be rounded to the states' dtype before the product.
-    return torch.mul(grad_states, scale.view(1), out=torch.empty_like(grad_states)), grad_weight * scale
-
-
-class _LossSums(torch.autograd.Function):
-    """Sums over the valid rows. The gradients are made in the forward pass, while each chunk's logits are there."""
-
-    @staticmethod
-    def forward(
-        ctx: Any,
-        states: Tensor,
-        weight: Tensor,
-        targets: Tensor,
-        valid: Tensor,
-        z: float,
-        chunk_rows: int,
-        path: str,
-        train: bool,
-    ) -> tuple[Tensor, Tensor, Tensor]:
-        ctx.boost = _boost(states)
-        row_weights = valid.to(torch.promote_types(states.dtype, torch.float32)) * ctx.boost if train else None
-        lse, picked, *grads = head_pass(states, weight, targets, row_weights, z, chunk_rows, path)
-        ctx.save_for_backward(*grads)
-        cross_entropy = torch.where(valid, lse - picked, 0).sum()
-        z_loss = torch.where(valid, lse.square(), 0).sum() if z else torch.zeros_like(cross_entropy)
-        ctx.mark_non_differentiable(cross_entropy, z_loss)
-        return cross_entropy + z * z_loss, cross_entropy, z_loss
-
-    @staticmethod
-    def backward(ctx: Any, grad: Tensor, *unused: Tensor) -> tuple[Tensor | None, ...]:
-        grad_states, grad_weight = ctx.saved_tensors
-        return *_scaled(grad_states, grad_weight, grad / ctx.boost), *[None] * 6
-
-
-class _TokenLogprobs(torch.autograd.Function):
-    """Each row has its own upstream gradient, so the backward pass makes the logits again."""
-
-    @staticmethod
-    def forward(
-        ctx: Any, states: Tensor, weight: Tensor, targets: Tensor, valid: Tensor, chunk_rows: int, path: str
-    ) -> Tensor:
-        ctx.save_for_backward(states, weight, targets, valid)
-        ctx.chunk_rows, ctx.path = chunk_rows, path
-        lse, picked, _, _ = head_pass(states, weight, targets, None, 0.0, chunk_rows, path)
-        return torch.where(valid, picked - lse, 0)
-
-    @staticmethod
-    def backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:
-        states, weight, targets, valid = ctx.saved_tensors
-        grad = torch.where(valid, grad, 0)
-        scale = grad.abs().max().clamp(min=1e-30) / _boost(states)
-        _, _, grad_states, grad_weight = head_pass(
-            states, weight, targets, -grad / scale, 0.0, ctx.chunk_rows, ctx.path
-        )
-        return *_scaled(grad_states, grad_weight, scale), *[None] * 4
-
-
-def _rows(states: Tensor, targets: Tensor, ignore_index: int) -> tuple[Tensor, Tensor, Tensor]:
-    """States [rows, width], targets with 0 in place of the ignored ones, and which are valid."""
-    if states.shape[:-1] != targets.shape:
-        raise ValueError(f"States {tuple(states.shape)} need one target each, not {tuple(targets.shape)}.")
-    valid = targets.flatten() != ignore_index
-    return states.reshape(-1, states.shape[-1]), targets.flatten().long() * valid, valid
-
-
-def linear_cross_entropy(
-    states: Tensor,
-    weight: Tensor,
-    targets: Tensor,
-    z_loss_coefficient: float = 1e-4,
-    ignore_index: int = IGNORE_INDEX,
-    *,
-    divisor: Tensor | float | None = None,
-    chunk_rows: int = CHUNK_ROWS,
-    path: str | None = None,
-) -> tuple[Tensor, Tensor, Tensor]:
-    """(objective, cross_entropy, z_loss) of `logits = states @ weight.T`; the last two are detached.
-
-    cross_entropy = mean(lse - logits[target]), z_loss = mean(lse^2), objective = cross_entropy + coefficient * z_loss.
-    The means are over the valid targets, or else sums over `divisor`. The products run in the dtype of `states`.
-    """
-    states, targets, valid = _rows(states, targets, ignore_index)
-    train = torch.is_grad_enabled() and (states.requires_grad or weight.requires_grad)
-    path = path or default_path(states.device, states.dtype)
-    sums = _LossSums.apply(states, weight, targets, valid, float(z_loss_coefficient), chunk_rows, path, train)
-    divisor = valid.sum().clamp(min=1) if divisor is None else divisor
-    return sums[0] / divisor, sums[1].detach() / divisor, sums[2].detach() / divisor
-
-
-def linear_token_logprobs(
-    states: Tensor,
-    weight: Tensor,
-    targets: Tensor,
-    ignore_index: int = IGNORE_INDEX,
-    *,
-    chunk_rows: int = CHUNK_ROWS,
-    path: str | None = None,
-) -> Tensor:
-    """`logits[target] - lse` in fp32, in the shape of `targets`, and 0 where they are ignored. Differentiable."""
-    rows, flat_targets, valid = _rows(states, targets, ignore_index)
-    path = path or default_path(states.device, states.dtype)
-    return _TokenLogprobs.apply(rows, weight, flat_targets, valid, chunk_rows, path).view(targets.shape)
-
-
-class LossError(ValueError):
-    """A loss setting that cannot work. The message names the cause and the fix."""
-
-
-_SAMPLE_SIZES = range(128, 1 << 31, 128)
-_NUMBER = v.not_(v.instance_of(bool)), v.instance_of((int, float)), v.lt(math.inf)
-_RULES: dict[str, tuple[str, Any]] = {
-    "z_loss_coefficient": ("a number, 0 or more", v.and_(*_NUMBER, v.ge(0))),
-    "backend": ("one of auto, triton, torch", v.in_(("auto", "triton", "torch"))),
-    "chunk_rows": ("a whole number above 0", v.and_(*_NUMBER, v.instance_of(int), v.gt(0))),
-    "fp8": ("true or false", v.instance_of(bool)),
-    "sampled_softmax": ("a multiple of 128, or null", v.optional(v.and_(v.instance_of(int), v.in_(_SAMPLE_SIZES)))),
-}
+LossError = SettingError
+SampleSize = Annotated[int | None, Rule("a multiple of 128, or null")]
+Losses = tuple[Tensor, Tensor, Tensor]  # objective, cross-entropy, z-loss
 
 
 class LinearCrossEntropy(nn.Module):
-    """The two functions above with a run's settings. `prepare` fixes the backend, and names it.
+    """The head and its loss. `prepare` fixes the backend, and names it.
 
     With `sampled_softmax`, a loss that is trained on covers only that many classes of a larger head: see sampled.py.
     """
@@ -160,29 +38,25 @@ class LinearCrossEntropy(nn.Module):
     ) -> None:
         super().__init__()
         self.z_loss_coefficient = 0.0 if z_loss_coefficient is None else z_loss_coefficient
-        self.backend, self.chunk_rows, self.fp8, self.sampled_softmax = backend, chunk_rows, fp8, sampled_softmax
-        for key, (says, validator) in _RULES.items():
-            try:
-                validator(self, SimpleNamespace(name=key), getattr(self, key))
-            except (TypeError, ValueError):
-                raise LossError(f"loss.{key} must be {says}. Got loss.{key}={getattr(self, key)}.") from None
-        self.path: str | None = None
-        self._head: Head | None = None
+        self.backend = backend
+        self.chunk_rows = chunk_rows
+        self.fp8 = fp8
+        self.sampled_softmax = sampled_softmax
+        require("loss.z_loss_coefficient", self.z_loss_coefficient, NonNegative)
+        require("loss.backend", backend, Literal["auto", "triton", "torch"])
+        require("loss.chunk_rows", chunk_rows, Count)
+        require("loss.fp8", fp8, bool)
+        require("loss.sampled_softmax", sampled_softmax, SampleSize)
+        if sampled_softmax is not None and (sampled_softmax <= 0 or sampled_softmax % 128):
+            raise SettingError(
+                f"loss.sampled_softmax must be a multiple of 128, or null. Got loss.sampled_softmax={sampled_softmax}."
+            )
+
+        self.path: str | None = None  # the backend's name
+        self._head: Head | None = None  # the decoder's logits, if they are more than a product
+        self._classes = 0  # of the decoder's head
+        self._draws: StepDraws | None = None
         self._dropped: Tensor | None = None
-
-    def samples(self, classes: int) -> bool:
-        return self.sampled_softmax is not None and self.sampled_softmax < classes
-
-    def step_metrics(self) -> dict[str, Tensor]:
-        """After sampled losses: their size, and the targets since the last call that found no place in a sample."""
-        if self._dropped is None:
-            return {}
-        dropped = self._dropped.float()
-        self._dropped.zero_()  # in place, since a CUDA graph adds to it
-        return {
-            "train/sampled_softmax": torch.tensor(float(self.sampled_softmax or 0)),
-            "train/dropped_targets": dropped,
-        }
 
     def choose(self, device: torch.device, dtype: torch.dtype | None) -> str:
         """The backend that the settings ask for. It runs no kernel. Without a dtype, it is one for scoring alone."""
@@ -193,10 +67,14 @@ class LinearCrossEntropy(nn.Module):
             raise LossError(f"loss.backend={name} needs {BACKENDS[name].needs}.\nSet loss.backend=auto.")
         return name
 
-    def prepare(self, device: torch.device, dtype: torch.dtype, decoder: Any = None, train: bool = True) -> str:
+    def prepare(
+        self, device: torch.device, dtype: torch.dtype, decoder: Decoder | None = None, train: bool = True
+    ) -> str:
         """Take that backend if it computes what reference.py does with `decoder.logits`, and else take those."""
         name = self.choose(device, dtype if train else None)
         shape = None if decoder is None else decoder.head_weight.shape
+        self._classes = shape[0] if shape else 0
+        self._draws = None
         why = None if decoder is None else head_mismatch(decoder)
         self._head = decoder.logits if why else None
         sampled = train and shape is not None and self.samples(shape[0])
@@ -221,41 +99,84 @@ class LinearCrossEntropy(nn.Module):
         self._reference = torch.compile(reference_cross_entropy, dynamic=False) if compiled else reference_cross_entropy
         return f"reference{' (compiled)' * compiled}{note}; left {name}, since {why}"
 
-    def forward(
-        self, states: Tensor, weight: Tensor, targets: Tensor, divisor: Tensor | float | None = None
-    ) -> tuple[Tensor, Tensor, Tensor]:
-        if not (self.samples(len(weight)) and self.training and torch.is_grad_enabled()):
-            return self._whole(states, weight, targets, divisor)
-        if self._dropped is None:
-            self._dropped = targets.new_zeros((), dtype=torch.int64)
-        valid, groups = (targets != IGNORE_INDEX).sum(), -(-targets.numel() // GROUP_TOKENS)
-        self._dropped += valid
-        parts = []
-        for group, wanted in zip(states.flatten(0, -2).chunk(groups), targets.flatten().chunk(groups), strict=True):
-            sample = sample_head(group, weight, wanted, self.sampled_softmax or 0)
-            self._dropped -= (sample.targets != IGNORE_INDEX).sum()
-            parts.append(self._whole(*sample, valid.clamp(min=1) if divisor is None else divisor))
-        objective, cross_entropy, z_loss = (sum(each[1:], each[0]) for each in zip(*parts, strict=True))
-        return objective, cross_entropy, z_loss
+    def forward(self, states: Tensor, weight: Tensor, targets: Tensor, divisor: Tensor | float | None = None) -> Losses:
+        """(objective, cross_entropy, z_loss), as `linear_cross_entropy` defines them."""
+        if self.samples(len(weight)) and self.training and torch.is_grad_enabled():
+            return self._sampled_loss(states, weight, targets, divisor)
+        return self._full_loss(states, weight, targets, divisor)
 
-    def _whole(
-        self, states: Tensor, weight: Tensor, targets: Tensor, divisor: Tensor | float | None
-    ) -> tuple[Tensor, Tensor, Tensor]:
-        z, chunk_rows = self.z_loss_coefficient, self.chunk_rows
+    def token_logprobs(self, states: Tensor, weight: Tensor, targets: Tensor) -> Tensor:
+        if self.path != "reference":
+            return linear_token_logprobs(states, weight, targets, chunk_rows=self.chunk_rows, path=self.path)
+        state_chunks = states.flatten(0, -2).split(self.chunk_rows)
+        target_chunks = targets.flatten().long().split(self.chunk_rows)
+        logprobs = [
+            reference_token_logprobs(chunk, weight, chunk_targets, head=self._head)
+            for chunk, chunk_targets in zip(state_chunks, target_chunks, strict=True)
+        ]
+        return torch.cat(logprobs).view(targets.shape)
+
+    def samples(self, classes: int) -> bool:
+        """Whether training on a head of that many classes takes a sampled softmax."""
+        return self.sampled_softmax is not None and self.sampled_softmax < classes
+
+    def begin_step(self, targets: Tensor, rows: range) -> None:
+        """Draw an optimizer step's samples, so that they do not depend on its split. `StepDraws` has the arguments.
+
+        Without this and `begin_micro_batch`, each call of the loss draws its own.
+        """
+        if not self.samples(self._classes):
+            return
+        if self._draws is None or self._draws.shape != targets.shape or self._draws.rows != rows:
+            self._draws = StepDraws(targets.shape, rows, self._classes, targets.device)
+        self._draws.draw(targets)
+
+    def begin_micro_batch(self, index: int) -> None:
+        if self._draws is not None:
+            self._draws.select(index)
+
+    def step_metrics(self) -> dict[str, Tensor]:
+        """After sampled losses: their size, and the targets since the last call that found no place in a sample."""
+        if self._dropped is None:
+            return {}
+        dropped = self._dropped.float()
+        self._dropped.zero_()  # in place, since a CUDA graph adds to it
+        return {
+            "train/sampled_softmax": torch.tensor(float(self.sampled_softmax or 0)),
+            "train/dropped_targets": dropped,
+        }
+
+    def _full_loss(self, states: Tensor, weight: Tensor, targets: Tensor, divisor: Tensor | float | None) -> Losses:
+        z = self.z_loss_coefficient
         if self.path != "reference":
             return linear_cross_entropy(
-                states, weight, targets, z, divisor=divisor, chunk_rows=chunk_rows, path=self.path
+                states, weight, targets, z, divisor=divisor, chunk_rows=self.chunk_rows, path=self.path
             )
         objective, cross_entropy, z_loss = self._reference(states, weight, targets.long(), z, head=self._head)
         share = 1 if divisor is None else (targets != IGNORE_INDEX).sum() / divisor
         return objective * share, cross_entropy * share, z_loss * share
 
-    def token_logprobs(self, states: Tensor, weight: Tensor, targets: Tensor) -> Tensor:
-        if self.path != "reference":
-            return linear_token_logprobs(states, weight, targets, chunk_rows=self.chunk_rows, path=self.path)
-        chunks = zip(
-            states.flatten(0, -2).split(self.chunk_rows), targets.flatten().long().split(self.chunk_rows), strict=True
-        )
-        return torch.cat([reference_token_logprobs(x, weight, y, head=self._head) for x, y in chunks]).view(
-            targets.shape
-        )
+    def _sampled_loss(self, states: Tensor, weight: Tensor, targets: Tensor, divisor: Tensor | float | None) -> Losses:
+        valid_count = (targets != IGNORE_INDEX).sum()
+        if divisor is None:
+            divisor = valid_count.clamp(min=1)
+        if self._dropped is None:
+            self._dropped = torch.zeros_like(valid_count)
+        self._dropped += valid_count
+
+        sizes, draws = self._pieces(targets, len(weight))
+        pieces = zip(states.flatten(0, -2).split(sizes), targets.flatten().split(sizes), draws, strict=True)
+        parts = []
+        for piece_states, piece_targets, draw in pieces:
+            sample = sample_head(piece_states, weight, piece_targets, self.sampled_softmax or 0, draw)
+            self._dropped -= (sample.targets != IGNORE_INDEX).sum()
+            parts.append(self._full_loss(sample.states, sample.weight, sample.targets, divisor))
+        objective, cross_entropy, z_loss = (sum(terms[1:], start=terms[0]) for terms in zip(*parts, strict=True))
+        return objective, cross_entropy, z_loss
+
+    def _pieces(self, targets: Tensor, classes: int) -> tuple[list[int], Sequence[Draw | None]]:
+        """The sizes of the runs of tokens that share a sample, and the step's draw for each, if it has any."""
+        if self._draws is not None and self._draws.fits(targets, classes):
+            return self._draws.sizes, self._draws.pieces
+        sizes = [len(group) for group in targets.flatten().split(group_size(targets.numel()))]
+        return sizes, [None] * len(sizes)

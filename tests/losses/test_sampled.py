@@ -4,9 +4,11 @@ import pytest
 import torch
 import torch.nn.functional as F
 
-from losses import IGNORE_INDEX, LinearCrossEntropy, cross_entropy, reference_cross_entropy
+from losses import IGNORE_INDEX, LinearCrossEntropy, reference_cross_entropy, sampled
 from losses.sampled import sample_head
+from model import Decoder
 from tests.accuracy import relative_error
+from tests.model.cases import CPU, config
 
 CLASSES, SIZE = 1024, 128
 
@@ -66,7 +68,7 @@ def test_the_rarest_targets_that_find_no_place_are_counted():
 
 
 def test_a_large_batch_draws_a_sample_for_each_group(monkeypatch):
-    monkeypatch.setattr(cross_entropy, "GROUP_TOKENS", 103)
+    monkeypatch.setattr(sampled, "GROUP_TOKENS", 103)
     loss = LinearCrossEntropy(0.01, sampled_softmax=SIZE)
     states, weight, targets = problem(tokens=206, distinct=150)
     got = loss(states.view(2, 103, -1), weight, targets.view(2, -1))[0]
@@ -121,3 +123,54 @@ def test_the_kernels_compute_it_without_waiting_for_the_gpu(fp8, tolerance):
         with_gradients(halved, *inputs), loss.step_metrics()
     finally:
         torch.cuda.set_sync_debug_mode("default")
+
+
+def split_step(states, weight, targets, rank, ranks, micro_batches):
+    """The loss and the gradients that one rank adds to a step of `targets` [rows, length]."""
+    rows = range(rank, len(targets), ranks)
+    micro_rows = math.ceil(math.ceil(len(targets) / ranks) / micro_batches)
+    padding = micro_batches * micro_rows - len(rows)
+    own_states = F.pad(states[rows], (0, 0, 0, 0, 0, padding)).unflatten(0, (micro_batches, -1))
+    own_targets = F.pad(targets[rows], (0, 0, 0, padding), value=IGNORE_INDEX).unflatten(0, (micro_batches, -1))
+    loss = LinearCrossEntropy(0.01, sampled_softmax=SIZE)
+    loss.prepare(CPU, torch.float32, Decoder(config(2, vocab_size=CLASSES)))
+    torch.manual_seed(rank)
+    loss.begin_step(own_targets, rows)
+    objective = 0
+    for index in range(micro_batches):
+        loss.begin_micro_batch(index)
+        objective += loss(own_states[index], weight, own_targets[index], (targets >= 0).sum())[0]
+    return [objective.detach(), *torch.autograd.grad(objective, (states, weight))]
+
+
+@pytest.mark.parametrize("group_tokens", [1000, 60, 47])
+@pytest.mark.parametrize(("ranks", "micro_batches"), [(1, 1), (1, 2), (1, 5), (1, 12), (2, 1), (5, 2), (16, 1)])
+def test_a_steps_samples_do_not_depend_on_its_split(group_tokens, ranks, micro_batches, monkeypatch):
+    monkeypatch.setattr(sampled, "GROUP_TOKENS", group_tokens)
+    states, weight, targets = problem(tokens=180, distinct=100)
+    states, targets = states.view(12, 15, -1), targets.view(12, 15)
+    torch.manual_seed(0)
+    whole = with_gradients(LinearCrossEntropy(0.01, sampled_softmax=SIZE), states, weight, targets)
+
+    # The ranks take turns, twice: the first round collects what each gives to the collectives.
+    counts, noises = [], []
+    monkeypatch.setattr(sampled.dist, "all_reduce", lambda tensor: counts.append(tensor.clone()))
+    monkeypatch.setattr(sampled.dist, "broadcast", lambda tensor, src: noises.append(tensor.clone()))
+    for rank in range(ranks):
+        split_step(states, weight, targets, rank, ranks, micro_batches)
+    monkeypatch.setattr(sampled.dist, "all_reduce", lambda tensor: tensor.copy_(sum(counts)))
+    monkeypatch.setattr(sampled.dist, "broadcast", lambda tensor, src: tensor.copy_(noises[src]))
+    parts = [split_step(states, weight, targets, rank, ranks, micro_batches) for rank in range(ranks)]
+    exactly = {"rtol": 0, "atol": 0} if ranks == micro_batches == 1 else {}
+    torch.testing.assert_close([sum(terms) for terms in zip(*parts, strict=True)], whole, **exactly)
+
+
+def test_targets_other_than_the_steps_are_still_in_the_sample():
+    states, weight, targets = problem()
+    loss = LinearCrossEntropy(sampled_softmax=SIZE)
+    loss.prepare(CPU, torch.float32, Decoder(config(2, vocab_size=CLASSES)))
+    loss.begin_step(targets.view(1, 1, -1), range(1))
+    loss.begin_micro_batch(0)
+    loss(states, weight, targets.abs() + 500)
+    loss(states[:9], weight, targets[:9] + 700)
+    assert loss.step_metrics()["train/dropped_targets"] == 0
