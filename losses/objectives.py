@@ -13,6 +13,8 @@ from model.layer import MicroBatch, Output
 class NextToken(nn.Module):
     """The default: the cross-entropy of the next token, plus the z-loss."""
 
+    capturable = True  # it never waits for the GPU, so a CUDA graph can hold it
+
     def __init__(self, loss: LinearCrossEntropy) -> None:
         super().__init__()
         self.loss = loss
