@@ -5,10 +5,12 @@ import lzma
 
 import pytest
 
-from benchmarks import corpus, learn, steps
+from benchmarks import corpus, learn, steps, variants
 from benchmarks.common import packed_text
-from capstan.config import compose, resolve
+from capstan.config import compose, refuse_unknown_keys, resolve
 from data.tokenizer.encoding import train_bpe
+from model import DecoderConfig
+from model.optim import OptimConfig
 
 
 def test_a_corpus_is_built_whole_or_not_at_all(tmp_path, monkeypatch, capsys):
@@ -32,11 +34,37 @@ def test_a_corpus_is_built_whole_or_not_at_all(tmp_path, monkeypatch, capsys):
     assert 1e5 <= packed_text(folder, 2, 64).sources[0].documents.store.manifest.tokens < 1e5 + 1000
 
 
-def test_every_case_composes(tmp_path):
-    for case in (*learn.CASES.values(), steps.CASES["triton-fp8"]):
-        if case.overrides is not None:
-            config = resolve(compose(case.arguments(tmp_path, tmp_path)[1:]))
-            assert (config["trainer"]["max_steps"], config["data"]["batch_size"]) == (case.steps, 16)
+RECIPE_CASES = {
+    f"{script.__name__}-{name}": case
+    for script in (learn, steps)
+    for name, case in script.CASES.items()
+    if case.overrides is not None
+}
+
+
+def checked_config(arguments):
+    """With the checks of settings that need no GPU."""
+    cfg = compose(arguments[1:])
+    refuse_unknown_keys(cfg)
+    config = resolve(cfg)
+    DecoderConfig.from_dict(config["model"] | {"vocab_size": 50257})
+    OptimConfig.from_dict(config["optim"])
+    return config
+
+
+@pytest.mark.parametrize("case", RECIPE_CASES.values(), ids=RECIPE_CASES)
+def test_every_case_composes(case, tmp_path):
+    config = checked_config(case.arguments(tmp_path, tmp_path))
+    data = config["data"]
+    assert config["trainer"]["max_steps"] == case.steps
+    assert (data["global_batch_size"], data["seq_len"]) == (case.rows, case.length)
+
+
+@pytest.mark.parametrize("name", variants.CASES)
+def test_every_variant_composes(name, tmp_path):
+    config = checked_config(variants.arguments(name, variants.CASES[name], tmp_path, tmp_path, steps=750))
+    assert config["trainer"]["max_steps"] == 750
+    assert bool(config["callbacks"]["checkpoints"]) == (name == "speedrun")
 
 
 def test_a_chart_keeps_only_curves_that_compare(tmp_path):
