@@ -3,6 +3,7 @@
 import math
 import shutil
 import time
+from contextlib import suppress
 from functools import partial
 from pathlib import Path
 from typing import Any, Literal
@@ -12,8 +13,9 @@ from rich.filesize import decimal
 
 from capstan.refusal import say
 from capstan.run.base import RunCallback, checked
-from capstan.run.storage.checkpoint_io import step_of
-from capstan.run.storage.files import link, set_aside
+from capstan.run.folder import RunFolder
+from capstan.run.storage.checkpoint_io import saved_step, step_of
+from capstan.run.storage.files import copy, link, set_aside
 from capstan.run.trainer import RunTrainer
 from model.checks.footprint import state_memory
 from model.settings import Count, Positive
@@ -24,7 +26,7 @@ LARGEST_IN_BACKGROUND = 4e9  # bytes. The copy takes main memory, and a larger m
 class Checkpoints(RunCallback):
     """Saves by steps, by minutes, at a new best validation loss, at a stop and at the end.
 
-    Each save replaces last.ckpt, and then gives that file its other names:
+    Each save replaces last.ckpt, and then copies it to a file with up to three names:
 
         step-000100.ckpt   the newest `keep_last` saves
         best.ckpt          the lowest validation loss
@@ -45,17 +47,19 @@ class Checkpoints(RunCallback):
         self.every_n_steps, self.keep_every_n_steps = every_n_steps, keep_every_n_steps
         self.keep_last, self.keep_best = keep_last, keep_best
         self.seconds = math.inf if every_n_minutes is None else 60 * every_n_minutes
-        self.best_loss, self.best_step = math.inf, 0
 
     def setup(self, trainer: Any, pl_module: Any, stage: str) -> None:
         run, decoder = trainer.folder, pl_module.decoder
         size = state_memory(decoder, pl_module.optim.name) - 4 * sum(p.numel() for p in decoder.parameters())
+        if trainer.average:
+            size += 4 * sum(p.numel() for p in decoder.parameters() if p.requires_grad)
         if self.background == "auto":
             self.background = trainer.strategy.root_device.type == "cuda" and size <= LARGEST_IN_BACKGROUND
         if not trainer.is_global_zero:
             return
         permanent = trainer.max_steps // self.keep_every_n_steps if self.keep_every_n_steps else 0
-        count, free = self.keep_last + self.keep_best + permanent + 1, shutil.disk_usage(run.path).free  # 1 is partial
+        count = self.keep_last + self.keep_best + permanent + 2  # last.ckpt, and one that is being written
+        free = shutil.disk_usage(run.path).free
         run.estimates["disk"] = (
             f"up to {count} checkpoints of {decimal(size)}: {decimal(count * size)}, {decimal(free)} free"
         )
@@ -63,61 +67,68 @@ class Checkpoints(RunCallback):
             run.notes.append("Warning: the checkpoints will fill the disk. Choose another run_dir, or keep fewer.")
 
     def on_fit_start(self, trainer: Any, pl_module: LightningModule) -> None:
-        run = trainer.folder
-        if not (run.in_place and run.same_validation):
-            self.best_loss, self.best_step = math.inf, 0
         trainer.save_after = time.monotonic() + self.seconds
-        if trainer.is_global_zero and run.in_place:  # finish what a kill or a damaged file interrupted
-            folder = run.path / "checkpoints"
-            for unfinished in folder.glob(".*.partial"):
-                unfinished.unlink()
-            link(run.resumed_from, folder / "last.ckpt")
-            self._name(folder, run.first_step, self.best_step == run.first_step)
-            for path in folder.glob("*.ckpt"):
-                if (step_of(path) or 0) > run.first_step:  # damaged, or left behind by a rollback
-                    say(f"{path} is not of this run's history, and is now {set_aside(path).name}.")
-            if surplus := self._surplus(folder):
-                rule = f"callbacks.checkpoints.keep_last={self.keep_last}"
-                say(f"Under {rule}, the next save will delete the oldest {len(surplus) + 1} checkpoints.")
+        if trainer.is_global_zero and trainer.folder.in_place:
+            self._tidy(trainer.folder)
+
+    def _tidy(self, run: RunFolder) -> None:
+        """At a resume: finish what a kill or a damaged file interrupted, and rename what would be overwritten."""
+        assert run.resumed_from is not None
+        folder, step = run.path / "checkpoints", run.first_step
+        last, best = folder / "last.ckpt", folder / "best.ckpt"
+        for unfinished in folder.glob(".*.partial"):
+            unfinished.unlink()
+        if run.resumed_from.name != last.name:
+            copy(run.resumed_from, last)
+        for path in folder.glob("*.ckpt"):
+            path_step = saved_step(path) if path == best else step_of(path)
+            if (path_step or 0) > step:  # damaged, or left behind by a rollback
+                say(f"{path} is not of this run's history, and is now {set_aside(path).name}.")
+        if best.exists() and not run.best.step:
+            say(f"{best} was the best on another validation set, and is now {set_aside(best).name}.")
+        if not (folder / f"step-{step:06d}.ckpt").exists():
+            copy(last, folder / f"step-{step:06d}.ckpt")
+        self._name(folder, step, best=self.keep_best and run.best.step == step)
+        if surplus := self._surplus(folder):
+            rule = f"callbacks.checkpoints.keep_last={self.keep_last}"
+            say(f"Under {rule}, the next save will delete the oldest {len(surplus) + 1} checkpoints.")
 
     def on_step_end(self, trainer: RunTrainer) -> None:
-        step = trainer.global_step
-        if self.keep_best and trainer.validated and trainer.module.validation_metrics["val/loss"] < self.best_loss:
-            self.best_loss, self.best_step = trainer.module.validation_metrics["val/loss"], step
+        step, run = trainer.global_step, trainer.folder
         due = any(interval and step % interval == 0 for interval in (self.every_n_steps, self.keep_every_n_steps))
-        ending, best = trainer.at_last_step or trainer.requests.signal, self.best_step == step
+        best = self.keep_best and run.best.step == step
+        ending = trainer.at_last_step or trainer.requests.signal
         if not (due or best or ending or trainer.requests.save):
             return
-        path, saved = trainer.folder.path / "checkpoints" / "last.ckpt", partial(self._saved, trainer, step, best)
-        if self.background and trainer.is_global_zero:
-            trainer.save_in_background(path, then=saved)
-            trainer.saver.check(wait=bool(ending))
+        last, keep = run.path / "checkpoints" / "last.ckpt", partial(self._keep, run, step, best)
+        if self.background and trainer.is_global_zero and not ending:
+            trainer.save_in_background(last, then=keep)
         else:
-            trainer.save_checkpoint(path)
-            saved()
+            trainer.save_checkpoint(last)
+            run.saved_step = step
+            if trainer.is_global_zero:
+                trainer.saver.in_background(keep)
         trainer.save_after = time.monotonic() + self.seconds
 
-    def _saved(self, trainer: RunTrainer, step: int, best: bool) -> None:
-        trainer.folder.saved_step, folder = step, trainer.folder.path / "checkpoints"
-        if trainer.is_global_zero:
-            self._name(folder, step, best)
-            for path in self._surplus(folder):
-                path.unlink()
+    def _keep(self, run: RunFolder, step: int, best: bool) -> None:
+        """Once last.ckpt is written. A copy, since people put other files in its place."""
+        run.saved_step = step
+        folder = run.path / "checkpoints"
+        copy(folder / "last.ckpt", folder / f"step-{step:06d}.ckpt")
+        self._name(folder, step, best)
+        for path in self._surplus(folder):
+            path.unlink()
 
     def _name(self, folder: Path, step: int, best: bool) -> None:
-        last = folder / "last.ckpt"
-        link(last, folder / f"step-{step:06d}.ckpt")
+        numbered = folder / f"step-{step:06d}.ckpt"
         if best:
-            link(last, folder / "best.ckpt")
+            link(numbered, folder / "best.ckpt")
         if self.keep_every_n_steps and step % self.keep_every_n_steps == 0:
-            link(last, folder / f"keep-{step:06d}.ckpt")
+            link(numbered, folder / f"keep-{step:06d}.ckpt")
+        if numbered.stat().st_nlink > 1:  # writing through one name would change them all
+            with suppress(OSError):  # some file systems have no permissions
+                numbered.chmod(numbered.stat().st_mode & ~0o222)
 
     def _surplus(self, folder: Path) -> list[Path]:
         saves = sorted((step, path) for path in folder.glob("step-*.ckpt") if (step := step_of(path)))
         return [path for _, path in saves[: -self.keep_last]]
-
-    def state_dict(self) -> dict[str, Any]:
-        return {"best_loss": self.best_loss, "best_step": self.best_step}
-
-    def load_state_dict(self, state_dict: dict[str, Any]) -> None:
-        self.best_loss, self.best_step = state_dict["best_loss"], state_dict["best_step"]

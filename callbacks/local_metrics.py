@@ -12,7 +12,7 @@ from capstan.run.base import RunCallback
 from capstan.run.metrics import Row, Smoothed
 from capstan.run.side_jobs import SideJob, side_job
 from capstan.run.storage.files import atomic_file
-from capstan.run.storage.logs import append_to_log, continue_log, read_log
+from capstan.run.storage.logs import Log, continue_log, read_log
 from capstan.run.trainer import RunTrainer
 
 FILE = "metrics.jsonl"
@@ -35,25 +35,28 @@ class LocalMetrics(RunCallback):
 
     def on_fit_start(self, trainer: Any, pl_module: LightningModule) -> None:
         if trainer.is_global_zero:
+            self._log = Log(trainer.folder.path / FILE)
             self._curves.add(continue_log(trainer.folder, FILE))
-            append_to_log(trainer.folder.path / FILE)
+            self._log.append()
 
     def on_row(self, trainer: RunTrainer, row: Row) -> None:
         self._curves.add([row])
         if self.plot and "val/loss" in row and time.monotonic() - self._plotted > _SECONDS_BETWEEN_PLOTS:
             self._plots.submit(self._curves.draw, trainer.folder.path)
             self._plotted = time.monotonic()
-        append_to_log(trainer.folder.path / FILE, row)
+        self._log.append(row)
 
     def on_save_checkpoint(self, trainer: Any, pl_module: LightningModule, checkpoint: dict[str, Any]) -> None:
         if trainer.is_global_zero:
-            with (trainer.folder.path / FILE).open("ab") as file:
+            self._log.append()
+            with self._log.path.open("ab") as file:
                 os.fsync(file.fileno())
 
     def on_close(self, trainer: RunTrainer, exit_code: int) -> None:
         if self.plot:
             self._plots.submit(self._curves.draw, trainer.folder.path)
             self._plots.finish(60)
+        self._log.append()
 
 
 class Curves:

@@ -48,15 +48,19 @@ class ProgressBar(RunCallback):
         if trainer.progress_bar_callback:  # one of Lightning's has taken its place
             return
         if (loss := row.get("train/loss")) is not None:
-            sampled = "sampled " * ("train/sampled_softmax" in row)
+            sampled = "sampled " if "train/sampled_softmax" in row else ""
             self._status = f"{sampled}loss {loss:.4f} (smoothed {self._smoothed.add(loss):.4f})"
         if speed := row.get("perf/tokens_per_s"):
             left = (trainer.max_steps - row["step"]) * row["tokens"] / row["step"] / speed
+            if trainer.budget and not trainer.length_is_known:
+                left = max(trainer.budget.seconds_left(row), 0)
             self._status += f"  {speed:,.0f} tokens/s  {timedelta(seconds=round(left))} left"
         for key, what in (("train/skipped_steps", "skipped"), ("train/dropped_targets", "targets dropped")):
             if row.get(key):
                 self._status += f"  {row[key]:.0f} {what}"
-        line = f"step {row['step']}/{trainer.max_steps}" + f"  {self._status}" * (row["step"] > 0)
+        line = f"step {row['step']}/{trainer.max_steps}" if trainer.length_is_known else f"step {row['step']}"
+        if row["step"]:
+            line += f"  {self._status}"
         if "val/loss" in row:
             bits = f"  {row['val/bits_per_byte']:.4f} bits per byte" if "val/bits_per_byte" in row else ""
             self._show(self._console.print if self._bar else say, f"{line}  val loss {row['val/loss']:.4f}{bits}")
@@ -65,8 +69,8 @@ class ProgressBar(RunCallback):
 
     def on_step_end(self, trainer: RunTrainer) -> None:
         if self._bar is not None and self._due(_SECONDS_BETWEEN_DRAWS):
-            state: Any = {"completed": trainer.global_step, "description": self._status, "refresh": True}
-            self._show(partial(self._bar.update, self._task, **state))
+            state: Any = {"completed": trainer.global_step, "total": trainer.max_steps, "description": self._status}
+            self._show(partial(self._bar.update, self._task, refresh=True, **state))
 
     def _show(self, write: Callable[..., None], *text: str) -> None:
         if self.job.backlog < _MOST_UNWRITTEN:

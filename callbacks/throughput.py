@@ -1,6 +1,7 @@
 """Tokens per second, MFU, memory and the wait for data, measured without waiting for the device."""
 
 import resource
+import statistics
 import sys
 import time
 from collections import deque
@@ -45,10 +46,10 @@ class Throughput(RunCallback):
         self.tokens = 0
         self.earlier_seconds = 0.0  # of the processes before a resume
         self._steps: deque[tuple[int, int, Any, Any, float]] = deque()
-        self._all, self._after_first, self._steady = _Span(), _Span(), _Span()
+        self._all, self._steady = _Span(), _Span()
+        self._first_seconds: list[float] = []  # of each step of the warm-up
         self._mark: Any = None
         self._waited = 0.0
-        self._step_costs: dict[str, float] = {}
         self._compiles = False
 
     def on_train_start(self, trainer: Any, pl_module: Any) -> None:
@@ -83,7 +84,8 @@ class Throughput(RunCallback):
             if self._all.steps >= WARMUP_STEPS:
                 spans = [steady, self._steady]
             else:
-                spans = [early, self._after_first] if self._all.steps else [first]
+                spans = [early] if self._all.steps else [first]
+                self._first_seconds.append(seconds)
             for span in (self._all, *spans):
                 span.add(tokens, seconds, waited)
             self.tokens += tokens
@@ -91,16 +93,18 @@ class Throughput(RunCallback):
 
     def _train_seconds(self, more_steps: int = 0) -> float:
         """This process's steps, with those of the warm-up counted at the rate of the later ones."""
-        span = next((span for span in (self._steady, self._after_first) if span.steps), self._all)
-        return span.seconds / span.steps * (self._all.steps + more_steps) if span.steps else 0.0
+        return self._seconds_per_step() * (self._all.steps + more_steps)
+
+    def _seconds_per_step(self) -> float:
+        if self._steady.steps:
+            return self._steady.seconds / self._steady.steps
+        return statistics.median_low(self._first_seconds or [0.0])  # the first two may compile
 
     def complete_row(self, trainer: RunTrainer, row: Row) -> None:
         span = self._count_up_to(row["step"])
-        if not self._step_costs:
-            self._step_costs = costs(trainer, 1)
         if "val/loss" in row or row["step"] == trainer.max_steps:
-            row |= self._step_costs
-        row |= {"tokens": self.tokens, "flops": self._step_costs["flops"] * row["step"]}
+            row |= costs(trainer, row["step"])
+        row |= {"tokens": self.tokens, "flops": trainer.folder.flops_until(row["step"])}
         if span.steps:
             row["perf/tokens_per_s"] = span.tokens / span.seconds
             row["perf/data_wait_share"] = span.waited / span.seconds
@@ -112,6 +116,7 @@ class Throughput(RunCallback):
                 row["perf/mfu"] = flops_per_s / (self._peak_flops * trainer.world_size)
         if self._steady.steps:
             row["perf/mean_tokens_per_s"] = self._steady.tokens / self._steady.seconds
+        row["perf/seconds_per_step"] = self._seconds_per_step()
         row["perf/train_seconds"] = self.earlier_seconds + self._train_seconds()
         row["perf/warmup_seconds"] = max(self._all.seconds - self._train_seconds(), 0.0)
         row["perf/peak_memory_mib"] = _peak_memory(trainer.module.device) / 2**20

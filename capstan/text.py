@@ -9,8 +9,9 @@ from hydra.core.override_parser.overrides_parser import OverridesParser
 from hydra.core.override_parser.types import Quote, QuotedString
 from hydra.errors import OverrideParseException
 
+_FOLDERS = ("run_dir", "cache_dir", "resume", "init_from", "teacher")
 _NAMES = (
-    r"run_dir|cache_dir|resume|init_from|logger\.(project|entity|name|group)|logger\.(.*\.)?save_dir"
+    r"run_dir|cache_dir|resume|init_from|teacher|logger\.(project|entity|name|group)|logger\.(.*\.)?save_dir"
     r"|data\.(path|valid_path|tokenizer|text_field|subset|revision|split|valid_split)"
 )
 
@@ -35,16 +36,19 @@ def text_override(key: str, text: object) -> str:
 def quote_if_needed(override: str) -> str:
     """Quote a value that Hydra's grammar rejects but that can only be text, such as `data.path=café (1).txt`.
 
-    So is a name that it would read as a number, such as `run_dir=2026_12_25`.
+    So is a name that it would read as a number, such as `run_dir=2026_12_25`, or as a list: `run_dir=[old]`.
     """
     key, _, value = override.partition("=")
+    quoted = f"{key}={QuotedString(value, Quote.double).with_quotes()}"
+    if key.lstrip("+") in _FOLDERS and value.startswith(("[", "{")) and "," not in value:
+        return quoted
     if key.startswith("-") or not value or re.match(r"""[\[{'"]|\w+\(""", value) or "," in value:
         return override
     with suppress(OverrideParseException):
         read = OverridesParser.create().parse_overrides([override])[0].value()
         if not (isinstance(read, int | float) and re.fullmatch(_NAMES, key.lstrip("+"))):
             return override
-    return f"{key}={QuotedString(value, Quote.double).with_quotes()}"
+    return quoted
 
 
 def flatten(config: Mapping[str, Any], prefix: str = "") -> dict[str, Any]:

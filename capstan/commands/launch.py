@@ -18,6 +18,7 @@ import threading
 import time
 from collections.abc import Callable, Sequence
 from pathlib import Path
+from typing import Any
 
 from hydra.core.hydra_config import HydraConfig
 from hydra.errors import CompactHydraException
@@ -86,7 +87,8 @@ def _unnamed(cfg: DictConfig) -> list[str]:
 
 def _run_child(script: str, unnamed: Sequence[str]) -> float:
     hydra = HydraConfig.get()
-    folder = Path(hydra.runtime.output_dir)
+    runtime: Any = OmegaConf.to_container(hydra.runtime)  # unresolved: Hydra has resolved the folder's name once
+    folder = Path(runtime["output_dir"])
     overrides = [override for override in hydra.overrides.task if not override.startswith("run_dir=")]
     name = ",".join(override for override in overrides if _varies(override)) or f"job {hydra.job.num}"
     command = [sys.executable, script, f"--config-name={hydra.job.config_name}"]

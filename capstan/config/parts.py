@@ -5,7 +5,7 @@ import logging
 import warnings
 from collections.abc import Mapping, Sequence
 from pathlib import Path
-from typing import Annotated, Any
+from typing import Annotated, Any, Literal
 
 import hydra
 from lightning.pytorch import Callback, Trainer
@@ -19,8 +19,10 @@ from capstan.config.ladder import ladder_record
 from capstan.config.objective import build_loss
 from capstan.config.scaled import describe_derived
 from capstan.refusal import Refusal
+from capstan.run.average import WeightAverage
 from capstan.run.base import require
 from capstan.run.folder import RunFolder
+from capstan.run.length import TimeBudget
 from capstan.run.parallel.sharded import ShardedStrategy, check_shardable
 from capstan.run.parallel.strategy import Hardware, choose_hardware, choose_strategy
 from capstan.run.trainer import RunTrainer
@@ -54,7 +56,7 @@ _NOT_FOR_TRAINER = {
 }
 # Lightning's callbacks that cannot work in such a run, and why.
 _NOT_FOR_A_RUN = {
-    stock.StochasticWeightAveraging: f"{_EPOCHS} WeightAveraging works.",
+    stock.StochasticWeightAveraging: f"{_EPOCHS} Set trainer.average_weights=true.",
     stock.GradientAccumulationScheduler: f"{_EPOCHS} {_ACCUMULATION}",
     stock.BaseFinetuning: _EPOCHS,
     stock.ModelPruning: _EPOCHS,
@@ -82,7 +84,13 @@ def build_trainer(
     for key in config["trainer"].keys() & _NOT_FOR_TRAINER.keys():
         raise Refusal(f"trainer.{key} does not apply here. {_NOT_FOR_TRAINER[key]}")
     settings = dict(config["trainer"])
-    require("trainer.validate_at_start", at_start := settings.pop("validate_at_start", False), bool)
+    at_start = settings.pop("validate_at_start", False)
+    require("trainer.validate_at_start", at_start, bool)
+    average_mode, span = settings.pop("average_weights", False), settings.pop("average_span", 0.1)
+    average = None if average_mode is False else WeightAverage(average_mode, span)
+    budget = TimeBudget.from_config(config, steps)
+    if budget:
+        steps = budget.begin(run.resumed)
     require(
         "trainer.max_time", settings.get("max_time"), Annotated[str | dict | None, Rule("DD:HH:MM:SS or {hours:4}")]
     )
@@ -94,10 +102,8 @@ def build_trainer(
     arguments["strategy"] = choose_strategy(arguments["strategy"], hardware.ranks, minutes)
     if config["model"]["cuda_graph"] is True and isinstance(arguments["strategy"], ParallelStrategy):
         raise Refusal("model.cuda_graph=true works on one GPU, without DDP or FSDP2. Set model.cuda_graph=false.")
-    if arguments["val_check_interval"] is None:
-        arguments["val_check_interval"] = steps
-    for key in ("val_check_interval", "log_every_n_steps"):
-        require(f"trainer.{key}", arguments[key], Count)
+    require("trainer.val_check_interval", arguments["val_check_interval"], Count | Literal["auto"] | None)
+    require("trainer.log_every_n_steps", arguments["log_every_n_steps"], Count)
     del arguments["precision"]  # no autocast: the module is given the dtype
     arguments |= {"accelerator": hardware.device.type, "devices": hardware.devices, "max_steps": steps}
 
@@ -107,12 +113,16 @@ def build_trainer(
     watchers = [_build_watcher(key, settings, run.path) for key, settings in named.items() if settings]
     callbacks = [watcher for watcher in watchers if isinstance(watcher, Callback)]
     loggers = [watcher for watcher in watchers if isinstance(watcher, Logger)]
+    if average and any(isinstance(callback, stock.WeightAveraging) for callback in callbacks):
+        raise Refusal("trainer.average_weights and Lightning's WeightAveraging both replace the weights. Choose one.")
     if isinstance(arguments["strategy"], ShardedStrategy):
         check_shardable(OptimConfig.from_dict(config["optim"]), callbacks)
     run.command, run.notes = list(command), [*describe_derived({} if run.resumed else config), *run.notes]
     run.code |= ladder_record(config)
     try:
-        return RunTrainer(run, callbacks, hardware.environment, loggers=loggers, **arguments)
+        return RunTrainer(
+            run, callbacks, hardware.environment, loggers=loggers, budget=budget, average=average, **arguments
+        )
     except (MisconfigurationException, RuntimeError) as error:
         raise Refusal(f"A trainer setting is wrong: {error}") from error
 

@@ -23,7 +23,7 @@ from capstan.text import escape, flatten
 
 TOKENIZER = ("data.tokenizer", "data.vocab_size", "data.end_of_text")
 _RETUNED = ("experiment/speedrun", "experiment/scaled", "experiment/auto")  # they change between releases
-_OF_THIS_START = ("run_dir", "resume", "init_from", "init_optimizer", "allow_code_change", "trust")
+_OF_THIS_START = ("run_dir", "resume", "init_from", "best", "init_optimizer", "allow_code_change", "trust")
 _LENGTH = ("trainer.max_steps", "epochs", "total_tokens")  # the first that is set counts
 _KEEP_LAST = "callbacks.checkpoints.keep_last"
 _STOCK = (
@@ -39,6 +39,9 @@ def with_saved_settings(cfg: DictConfig, config_name: str, overrides: Sequence[s
     resume, folder = cfg.get("resume"), cfg.get("run_dir")
     if resume and "resume=auto" in overrides and _saved_config(folder):  # a batch script's, and then its user's
         cfg.resume = resume = "auto"
+    if cfg.get("best", False) is not False and not (resume == "auto" and _saved_config(folder)):
+        _name_best_checkpoint(cfg)
+        resume = cfg.resume
     saved = _saved_config(folder if resume == "auto" else resume)
     published = _published_config(cfg.get("init_from"))
     earlier = saved or published or _saved_config(cfg.get("init_from"))
@@ -68,6 +71,16 @@ def with_saved_settings(cfg: DictConfig, config_name: str, overrides: Sequence[s
             _set(cfg, key, escape(flatten(earlier).get(key)))
     OmegaConf.set_struct(cfg, True)
     return cfg
+
+
+def _name_best_checkpoint(cfg: DictConfig) -> None:
+    """`best=true`: name the file, in place of the run that `resume` or `init_from` names."""
+    from capstan.run.storage.checkpoint_io import best_checkpoint  # imports torch
+
+    key = "init_from" if cfg.resume in (None, "auto") else "resume"
+    if cfg.best is not True or cfg[key] is None:
+        raise Refusal("best=true takes the best checkpoint of the run that resume=RUN or init_from=RUN names.")
+    cfg[key] = escape(str(best_checkpoint(str(cfg[key]))))
 
 
 def _saved_config(source: Any) -> dict[str, Any] | None:
@@ -143,6 +156,11 @@ def _inherit(fresh: DictConfig, saved: dict[str, Any], files: Files, last_kept: 
     lengths = [key for key in _LENGTH if key in given and OmegaConf.select(fresh, key) is not None]
     for key in _LENGTH[: _LENGTH.index(lengths[0])] if lengths else ():
         _set(cfg, key, None)
+    if "minutes" in given and fresh.get("minutes") is not None:
+        if "trainer.max_steps" not in lengths and not cfg.get("minutes_at_most"):
+            _set(cfg, "trainer.max_steps", None)
+    elif lengths:
+        _set(cfg, "minutes", None)
     return cfg
 
 

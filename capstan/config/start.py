@@ -10,8 +10,10 @@ from typing import Any
 from capstan.config.resume import TOKENIZER
 from capstan.inference.published import is_published, read_weights
 from capstan.refusal import Refusal, require_integer, say
+from capstan.run.average import restore_latest_weights
 from capstan.run.code import check_code, foreign_targets
 from capstan.run.folder import FILES, RunFolder, as_yaml, require_idle
+from capstan.run.length import TimeBudget
 from capstan.run.storage.checkpoint_io import goes_on_after, list_checkpoints, read_newest_checkpoint
 from capstan.text import flatten, text_override
 from data import TextDataModule, Tokenizer
@@ -23,6 +25,7 @@ from model.settings import require
 
 _NEW_RUN = "or start a new run from its weights with init_from= in place of resume="
 _OWN_SETTINGS = "Give resume=RUN without these keys or experiment=, which keeps the run's own settings"
+_NAMED_WEIGHTS = 5
 # The data's identity, in the words of the config.
 _AS_TYPED = {"data.seed": "seed", "data.tokens": "the tokens' digest (data.path, data.tokenizer, data.text_field)"}
 
@@ -55,17 +58,19 @@ class Start:
 
     def check_length(self, steps: int) -> None:
         """Refuse a length that a resumed run is past, and say what a new one changes."""
+        budget = TimeBudget.from_config(self.run.config, steps)
         if self.run.resumed:
-            _check_length(self.run, self.run.resumed, steps)
+            _check_length(self.run, self.run.resumed, budget.begin(self.run.resumed) if budget else steps)
 
     def check_data(self, data: TextDataModule) -> None:
         """Refuse data that the checkpoint does not fit. The data must be prepared."""
         if self.run.resumed:
             record = self.run.resumed["capstan"]
             if changes := _differences(record["data"], data.identity(), "data"):
+                advice = _data_advice(record["config"], self.run.config)
                 raise Refusal(
                     f"Cannot resume: the data or its order differs from the checkpoint's.\n{_lines(changes)}\n"
-                    f"{_OWN_SETTINGS}, {_NEW_RUN}."
+                    f"{advice}, {_NEW_RUN}."
                 )
             if record["valid_data"] != data.valid_identity():
                 self.run.notes.append("The validation set has changed, so earlier validation losses do not compare.")
@@ -82,21 +87,18 @@ class Start:
 
     def initialize(self, module: LanguageModel) -> None:
         """Give a new run the weights of `init_from`, and on request its optimizer state."""
-        if self.run.resumed and self.run.resumed["state_dict"].keys() != module.state_dict().keys():
+        if self.run.resumed and (misfits := _misfits(self.run.resumed, module)):
             raise Refusal(
-                "Cannot resume: the model's code now has other weights than the checkpoint.\nGo back to that code."
+                f"Cannot resume: the model's code now has other weights than the checkpoint.\n{_lines(misfits)}\n"
+                "Go back to that code."
             )
         if self.init_from is None:
             return
         checkpoint, self.init_from = self.init_from, None
         changes = _model_changes(checkpoint, self.run.config)
-        shapes = [
-            {name: t.shape for name, t in state.items()} for state in (checkpoint["state_dict"], module.state_dict())
-        ]
-        if shapes[0] != shapes[1]:
-            raise Refusal(
-                f"The weights of init_from do not fit this model.\n{_lines(changes)}\nSet these keys as they were."
-            )
+        if misfits := _misfits(checkpoint, module):
+            advice = "Set these keys as they were." if changes else "Go back to the code that trained them."
+            raise Refusal(f"The weights of init_from do not fit this model.\n{_lines(changes + misfits)}\n{advice}")
         module.load_state_dict(checkpoint["state_dict"])
         taken = "weights"
         if self.run.config["init_optimizer"]:
@@ -115,6 +117,9 @@ def find_start(config: dict[str, Any], steps: int | None, timestamped: bool) -> 
     If the steps are not known yet, `check_length` must follow.
     """
     require_integer("seed", config["seed"], least=0)
+    for key in ("run_dir", "resume", "init_from"):
+        if isinstance(config[key], list | dict):
+            raise Refusal(f"""{key} must be one name. Put it in quotes: '{key}="..."'""")
     resume, init_from = config["resume"], config["init_from"]
     folder = None if config["run_dir"] is None else Path(str(config["run_dir"])).expanduser()
     if folder is not None and folder.exists() and not folder.is_dir():
@@ -152,6 +157,7 @@ def find_start(config: dict[str, Any], steps: int | None, timestamped: bool) -> 
 def _resume(source: Path, folder: Path | None, config: dict[str, Any], timestamped: bool) -> RunFolder:
     path, checkpoint = read_newest_checkpoint(source, warn=lambda text: say(f"Warning: {text}"))
     step = checkpoint["global_step"]
+    restore_latest_weights(checkpoint)
     if changes := _model_changes(checkpoint, config):
         raise Refusal(f"Cannot resume: the model differs from the checkpoint's.\n{_lines(changes)}\n{_OWN_SETTINGS}.")
     _require_same_optimizer(checkpoint, config, _NEW_RUN)
@@ -184,6 +190,31 @@ def _resume(source: Path, folder: Path | None, config: dict[str, Any], timestamp
     return run
 
 
+def _misfits(checkpoint: Mapping[str, Any], module: LanguageModel) -> list[str]:
+    """The first few weights that only one of the two has, or that differ in shape."""
+    saved = {name: list(weight.shape) for name, weight in checkpoint["state_dict"].items()}
+    built = {name: list(weight.shape) for name, weight in module.state_dict().items()}
+    lines = [f"{name} is not in the checkpoint" for name in built if name not in saved]
+    for name, shape in saved.items():
+        if name not in built:
+            lines.append(f"{name} is only in the checkpoint")
+        elif shape != built[name]:
+            lines.append(f"{name} was {shape}, and is now {built[name]}")
+    if len(lines) > _NAMED_WEIGHTS:
+        return [*lines[:_NAMED_WEIGHTS], f"and {len(lines) - _NAMED_WEIGHTS} more"]
+    return lines
+
+
+def _data_advice(saved: Mapping[str, Any], config: Mapping[str, Any]) -> str:
+    """If the settings are the run's own, it is the files that have changed."""
+    changed = _differences(saved["data"], config["data"], "data")
+    changed = [line for line in changed if not line.startswith(("data.batch_size ", "data.num_workers "))]
+    if changed or saved["seed"] != config["seed"]:
+        return _OWN_SETTINGS
+    path = config["data"]["path"] or "the built-in corpus"
+    return f"The text in {path} has changed since the run began.\nRestore it, name a copy of the old text as data.path"
+
+
 def _was_edited(file: Path, config: dict[str, Any]) -> bool:
     """Each start writes its own `resume` and `run_dir` there, also one that saves nothing."""
 
@@ -201,7 +232,8 @@ def _check_length(run: RunFolder, checkpoint: Mapping[str, Any], steps: int) -> 
             f"Raise total_tokens, or set trainer.max_steps={max(record['steps'], step)} or more."
         )
     if step == steps:
-        run.notes.append(f"This run has done its {steps} steps. Raise total_tokens, epochs or trainer.max_steps.")
+        keys = "minutes" if config.get("minutes") else "total_tokens, epochs or trainer.max_steps"
+        run.notes.append(f"This run has done its {steps} steps. Raise {keys}.")
     else:
         run.notes.append(f"Resuming at step {step} from {path}.")
     if steps != record["steps"] and step < steps:
@@ -236,11 +268,16 @@ def _require_data_elsewhere(folder: Path, setting: Any) -> None:
 
 
 def _require_no_run(folder: Path, logs_count: bool = True) -> None:
-    metrics = folder / "metrics.jsonl"
-    if list_checkpoints(folder) or (logs_count and metrics.is_file() and metrics.stat().st_size):
+    if list_checkpoints(folder):
         raise Refusal(
             f"{folder} already holds a run.\nContinue it with {text_override('resume', folder)} (or resume=auto), "
             "or choose another run_dir."
+        )
+    metrics = folder / "metrics.jsonl"
+    if logs_count and metrics.is_file() and metrics.stat().st_size:
+        raise Refusal(
+            f"{folder} already holds a run, which has no checkpoint.\n"
+            "Add resume=auto to start there again and set its logs aside, or choose another run_dir."
         )
 
 
@@ -281,8 +318,15 @@ def _differences(theirs: Mapping[str, Any], ours: Mapping[str, Any], group: str)
     return [
         f"{_AS_TYPED.get(key, key)} was {_show(before.get(key))}, and is now {_show(now.get(key))}"
         for key in [*before, *added]
-        if before.get(key) != now.get(key)
+        if _as_lists(before.get(key)) != _as_lists(now.get(key))
     ]
+
+
+def _as_lists(value: Any) -> Any:
+    """A default may be a tuple where the config has a list."""
+    if isinstance(value, Mapping):
+        return {key: _as_lists(item) for key, item in value.items()}
+    return [_as_lists(item) for item in value] if isinstance(value, list | tuple) else value
 
 
 def _show(value: Any) -> str:

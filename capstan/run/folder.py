@@ -3,10 +3,12 @@
 import errno
 import fcntl
 import itertools
+import os
 import shlex
 import time
 from collections.abc import Iterator
 from contextlib import contextmanager, suppress
+from dataclasses import asdict
 from pathlib import Path
 from typing import IO, Any
 
@@ -15,7 +17,9 @@ from omegaconf import OmegaConf
 
 from capstan.refusal import Refusal, say
 from capstan.run.code import code_record, write_diff
-from capstan.run.parallel.ranks import require_agreement
+from capstan.run.edits import carry_edits, training_source
+from capstan.run.overfitting import Best, table_warning
+from capstan.run.parallel.agreement import agree_on_start
 from capstan.run.storage.checkpoint_io import FORMAT_VERSION
 from capstan.run.storage.files import atomic_file, set_aside
 from capstan.run.storage.logs import Row, to_json
@@ -39,6 +43,7 @@ class RunFolder:
         self.estimates: dict[str, str] = {}  # of memory and disk, for the opening summary
         self.notes: list[str] = []  # printed below the opening summary
         self.latest: Row = {}  # the last value of each metric
+        self.best = Best()  # in this folder, on the present validation set
         self.is_open = False
         self.code: dict[str, Any] = {}  # which code trains the model
 
@@ -50,6 +55,8 @@ class RunFolder:
         self.first_step = 0  # steps done before this process
         self.saved_step = 0  # of the newest checkpoint
         self.same_validation = True  # as before the resume
+        self._earlier_flops = 0.0  # of the steps before this process
+        self._step_flops = 0.0
         self._unique = unique or path is None
         self._lock: IO[str] | None = None
 
@@ -76,35 +83,59 @@ class RunFolder:
 
     def settle(self, trainer: Any) -> None:
         """The ranks compare notes, and take rank 0's folder: their clocks may have named another."""
+        self._step_flops = _step_flops(trainer)
         if self.resumed:
-            record = self.resumed["capstan"]
-            self.first_step = self.saved_step = self.resumed["global_step"]
-            self.latest = dict(record["metrics"])
-            self.same_validation = record["valid_data"] == trainer.datamodule.valid_identity()
+            self._continue_from(self.resumed, trainer)
         self.code = code_record(trainer.module.decoder.config) | self.code
+        self.code["training_source"] = training_source(self.config)
+        if self.resumed:
+            self.notes += carry_edits(self.resumed["capstan"].get("code") or {}, self.code, self.first_step)
         if trainer.is_global_zero and not self._lock:
             self._claim()
         data = trainer.datamodule
         view = flatten({"data": data.identity(), **{group: self.config[group] for group in ("model", "loss", "optim")}})
-        view |= {"validation": data.valid_identity(), "data.batch_size": data.batch_size, "steps": trainer.max_steps}
-        views, paths = zip(*trainer.requests.gather((view | {"step": self.first_step}, self.path)), strict=True)
-        require_agreement(views)
-        self.path = paths[0]
+        view["minutes"] = self.config.get("minutes")
+        view["trainer.average_weights"] = self.config["trainer"].get("average_weights")
+        view |= {"validation": data.valid_identity(), "steps": trainer.max_steps, "step": self.first_step}
+        agree_on_start(trainer, view)
         self.config = self.config | {"run_dir": str(self.path)}
 
+    def _continue_from(self, checkpoint: dict[str, Any], trainer: Any) -> None:
+        record = checkpoint["capstan"]
+        self.first_step = self.saved_step = checkpoint["global_step"]
+        self.latest = dict(record["metrics"])
+        self._earlier_flops = record.get("flops", self._step_flops * self.first_step)
+        if "flops" not in record and self.latest.get("flops"):  # earlier releases kept only the last row's
+            self._earlier_flops = self.latest["flops"] * self.first_step / self.latest["step"]
+
+        limits = [config["trainer"].get("limit_val_batches") for config in (record["config"], self.config)]
+        self.same_validation = record["valid_data"] == trainer.datamodule.valid_identity() and limits[0] == limits[1]
+        validates_again = trainer.limit_val_batches and self.first_step < trainer.max_steps
+        if self.in_place and (self.same_validation or not validates_again):
+            self.best = _saved_best(checkpoint)
+
+    def flops_until(self, step: int) -> float:
+        """A running sum, since a resume may change what a step costs."""
+        return self._earlier_flops + self._step_flops * (step - self.first_step)
+
     def _claim(self) -> None:
+        stem = self.path.name
         try:
             self.path.parent.mkdir(parents=True, exist_ok=True)
+            for attempt in itertools.count(2):
+                try:
+                    self.path.mkdir(exist_ok=not self._unique)
+                    break
+                except FileExistsError:
+                    self.path = self.path.with_name(f"{stem}-{attempt}")
+            for folder in (self.path, self.path / "checkpoints"):
+                if folder.exists() and not os.access(folder, os.W_OK):
+                    raise PermissionError(errno.EACCES, "It is read-only", str(folder))
+            self._lock = (self.path / ".lock").open("w")
         except OSError as error:
-            raise Refusal(f"Could not make {self.path}: {error.strerror}. Choose another run_dir.") from error
-        stem = self.path.name
-        for attempt in itertools.count(2):
-            try:
-                self.path.mkdir(exist_ok=not self._unique)
-                break
-            except FileExistsError:
-                self.path = self.path.with_name(f"{stem}-{attempt}")
-        self._lock = (self.path / ".lock").open("w")
+            place = error.filename or self.path
+            advice = "Add run_dir=FOLDER, and the run goes on there." if self.in_place else "Choose another run_dir."
+            raise Refusal(f"Could not write to {place}: {error.strerror}.\n{advice}") from error
         if not _lock(self._lock, fcntl.LOCK_EX):
             self.notes.append("This file system has no locks, so nothing keeps a second process out of this folder.")
 
@@ -144,8 +175,23 @@ class RunFolder:
             **self.estimates,
             **module.paths,
         }
+        notes = self.notes
+        if trainer.budget:
+            lines["time"] = trainer.budget.describe()
+        if trainer.length_is_known:
+            notes = [*notes, *self.warnings(trainer)]
+        else:
+            lines = {key: text for key, text in lines.items() if not key.startswith("epochs")}
+            lines["steps"] = f"of {sequences} x {length} tokens, as many as fit in the time"
+            lines["optimizer"] = f"{module.optim.label} at {module.optim.lr:g}, with its schedule laid over the time"
         width = max(map(len, lines))
-        return "\n".join([*(f"{key:<{width}}  {text}" for key, text in lines.items()), *self.notes])
+        return "\n".join([*(f"{key:<{width}}  {text}" for key, text in lines.items()), *notes])
+
+    def warnings(self, trainer: Any) -> list[str]:
+        """Those that follow from the run's length."""
+        has_tables = any(trainer.module.decoder.config.attention.value_embeddings or ())
+        warning = table_warning(passes(trainer, trainer.max_steps))
+        return [warning] if has_tables and warning else []
 
     def record(self, trainer: Any) -> dict[str, Any]:
         """A checkpoint's `capstan` entry: plain values only."""
@@ -160,11 +206,16 @@ class RunFolder:
             "valid_data": data.valid_identity(),
             "only_conversations": all(rows.documents.store.conversations for rows in data.sources),
             "metrics": self.latest,
+            "best": asdict(self.best),
+            "flops": self.flops_until(trainer.global_step),
+            "time_budget": trainer.budget and trainer.budget.record(),
             "code": self.code,
         }
 
     def write_summary(self, trainer: Any, status: str = "running") -> None:
+        best = {"best_step": self.best.step, "best_val_loss": self.best.loss} if self.best.step else {}
         summary = self.latest | {
+            **best,
             "step": trainer.global_step,
             "steps": trainer.max_steps,
             "status": status,
@@ -183,7 +234,7 @@ class RunFolder:
         where = [text_override("run_dir", self.path), "resume=auto"]
         if self.resumed_from and not (self.path / "checkpoints" / "last.ckpt").exists():
             where = [text_override("resume", self.resumed_from)]
-        kept = [argument for argument in self.command if not argument.startswith(("run_dir=", "resume="))]
+        kept = [argument for argument in self.command if not argument.startswith(("run_dir=", "resume=", "best="))]
         return f"To resume from step {self.saved_step}:\n  {shlex.join([*kept, *where])}"
 
 
@@ -192,7 +243,7 @@ def as_yaml(config: dict[str, Any]) -> str:
 
 
 def require_idle(folder: Path) -> None:
-    with suppress(FileNotFoundError), (folder / ".lock").open() as file:
+    with suppress(FileNotFoundError, PermissionError), (folder / ".lock").open() as file:
         _lock(file, fcntl.LOCK_SH)
 
 
@@ -210,8 +261,28 @@ def _lock(file: IO[str], kind: int) -> bool:
 
 def costs(trainer: Any, step: int) -> dict[str, float]:
     """The model's size, and the FLOPs of training it up to `step`."""
-    module, data = trainer.module, trainer.datamodule
-    everything, without_tables = count_parameters(module.decoder)
-    each = sequence_flops(module.decoder.config, data.seq_len, getattr(module.loss, "sampled_softmax", None))
-    flops = each * data.global_batch_size * step
+    everything, without_tables = count_parameters(trainer.module.decoder)
+    flops = trainer.folder.flops_until(step)
     return {"parameters": everything, "parameters_without_tables": without_tables, "flops": flops}
+
+
+def passes(trainer: Any, steps: int) -> float:
+    """Over the training data in that many steps. Of a mixture, over the source that is read most often."""
+    data = trainer.datamodule
+    taken = data.mixture.rows_taken(steps * data.global_batch_size)
+    return max(rows / source.first_epoch_rows for rows, source in zip(taken, data.sources, strict=True))
+
+
+def _step_flops(trainer: Any) -> float:
+    module, data = trainer.module, trainer.datamodule
+    sampled = getattr(module.loss, "sampled_softmax", None)
+    return sequence_flops(module.decoder.config, data.seq_len, sampled) * data.global_batch_size
+
+
+def _saved_best(checkpoint: dict[str, Any]) -> Best:
+    if "best" in checkpoint["capstan"]:
+        return Best(**checkpoint["capstan"]["best"])
+    for state in checkpoint.get("callbacks", {}).values():  # where earlier releases kept it
+        if "best_step" in state and "best_loss" in state:
+            return Best(state["best_step"], state["best_loss"])
+    return Best()

@@ -17,11 +17,15 @@ from lightning.pytorch.plugins.environments import ClusterEnvironment
 from lightning.pytorch.strategies import Strategy
 
 from capstan.refusal import Refusal, say
+from capstan.run.average import WeightAverage
 from capstan.run.base import RunCallback
 from capstan.run.failures import explain, require_progress
-from capstan.run.folder import RunFolder
+from capstan.run.folder import RunFolder, passes
 from capstan.run.internals import StepTrainer, timeout_of
+from capstan.run.length import TimeBudget, validation_interval
 from capstan.run.metrics import MetricQueue, Row
+from capstan.run.overfitting import Best, closing_remark
+from capstan.run.parallel.agreement import compare_backends
 from capstan.run.parallel.ranks import Children
 from capstan.run.parallel.strategy import choose_strategy
 from capstan.run.side_jobs import SideJob
@@ -44,14 +48,24 @@ class RunTrainer(StepTrainer):
         *,
         strategy: str | Strategy,
         loggers: Sequence[Logger] = (),
+        budget: TimeBudget | None = None,
+        average: WeightAverage | None = None,
         **arguments: Any,
     ) -> None:
-        self.folder, self.metrics, self.requests = folder, MetricQueue(), StepRequests()
-        self.children, self._summaries, self.saver = Children(), SideJob("summary.json"), Saver(self)
+        self.folder = folder
+        self.budget = budget
+        self.average = average
+        self.metrics = MetricQueue()
+        self.requests = StepRequests()
+        self.children = Children()
+        self.saver = Saver(self)
+        self._summaries = SideJob("summary.json")
+        self._validation_rule = arguments.pop("val_check_interval", None)  # steps, "auto", or None for only the last
         self.save_after = math.inf  # time.monotonic() at which a checkpoint is due on rank 0's clock
         self.validated = False  # at this step
         self.paused = False  # since the last step: validation or a checkpoint took time that is not training
         self.step_ended = 0.0  # time.perf_counter() when the loop went to fetch the next batch
+        callbacks = [*(own for own in (budget, average) if own), *callbacks]
         self._hooks = [callback for callback in callbacks if isinstance(callback, RunCallback)]
         super().__init__(
             strategy=choose_strategy(strategy),
@@ -62,6 +76,7 @@ class RunTrainer(StepTrainer):
             enable_checkpointing=any(isinstance(callback, Checkpoint) for callback in callbacks),
             enable_progress_bar=any(isinstance(callback, ProgressBar) for callback in callbacks),
             enable_model_summary=False,
+            val_check_interval=1,  # until `set_length`
             **{"num_sanity_val_steps": 0, **arguments},
         )
 
@@ -69,11 +84,38 @@ class RunTrainer(StepTrainer):
     def module(self) -> LanguageModel:
         return self.lightning_module  # type: ignore[return-value]
 
+    @property
+    def length_is_known(self) -> bool:
+        """False while the time budget has only an estimate of the last step."""
+        return not self.budget or self.budget.fixed or self.budget.most_steps == self.max_steps
+
+    def set_length(self, steps: int) -> None:
+        """Set the last step, which the schedule follows, and the interval between validations."""
+        self.fit_loop.epoch_loop.max_steps = steps
+        self.val_check_interval = self._validation_rule or steps
+        if self._validation_rule == "auto":
+            data = self.datamodule
+            held_out = sum(int(held.documents.lengths.sum()) for held in data.validation.values())
+            self.val_check_interval = validation_interval(steps, data.global_batch_size * data.seq_len, held_out)
+
+    def validate_again(self) -> float:
+        """After a step's validation, with other weights in the model. Every rank must call this."""
+        self.validating = True
+        self.fit_loop.epoch_loop.val_loop.run()
+        self.training = True
+        return self.module.validation_metrics["val/loss"]
+
+    def validated_decoder(self) -> Any:
+        if self.average:
+            self.average.put_in_use()
+        return super().validated_decoder()
+
     def run(self, module: LanguageModel, data: LightningDataModule) -> float:
         """Fit, and return the last validation loss. A stop exits with 128 + the signal's number."""
         exit_code = 1
         try:
             self.fit(module, datamodule=data, ckpt_path=self.folder.resumed_from, weights_only=True)
+            self.saver.check(wait=True)
             exit_code = 0
         except Stopped:
             exit_code = 128 + self.requests.signal
@@ -96,6 +138,8 @@ class RunTrainer(StepTrainer):
         step, module = self.global_step, self.module
         for callback in self._hooks:
             callback.on_before_row(self)
+        if self.validated and module.validation_metrics["val/loss"] < self.folder.best.loss:
+            self.folder.best = Best(step, module.validation_metrics["val/loss"])
         if not self.is_global_zero:
             self.metrics.current.clear()
         elif self.metrics.current or self.at_last_step:
@@ -109,6 +153,7 @@ class RunTrainer(StepTrainer):
         self.saver.check(wait=False)
         if self.requests.signal and not self.at_last_step:
             self.deliver_rows(wait=True)
+            self.saver.check(wait=True)
             raise Stopped
         self.validated = False
         self.step_ended = time.perf_counter()
@@ -143,6 +188,8 @@ class RunTrainer(StepTrainer):
     def save_checkpoint(self, filepath: Any, weights_only: bool | None = False, storage_options: Any = None) -> None:
         self.paused = True
         self.deliver_rows(wait=True)  # so that metrics.jsonl is never behind a checkpoint
+        if self.average:
+            self.average.put_in_use()
         super().save_checkpoint(filepath, weights_only, storage_options)
 
     def save_in_background(self, path: Path, then: Callable[[], None]) -> None:
@@ -156,7 +203,8 @@ class RunTrainer(StepTrainer):
     def abandon(self, reason: str) -> None:
         """From another thread, just before it ends this process."""
         say(f"Error: {reason}\n{self.folder.how_to_resume()}")
-        self.folder.write_summary(self, "failed")
+        if self.is_global_zero:
+            self.folder.write_summary(self, "failed")
 
     def _close(self, exit_code: int) -> None:
         orderly = exit_code != 1
@@ -166,7 +214,7 @@ class RunTrainer(StepTrainer):
         if self.is_global_zero and self.folder.is_open:
             self._report(exit_code)
         if orderly:
-            self.requests.barrier()  # torchrun and srun end all ranks once one has exited non-zero
+            self.requests.leave(has_children=bool(self.children.processes))
         self.children.wait()
         self.requests.close()
 
@@ -182,6 +230,10 @@ class RunTrainer(StepTrainer):
         if cause:
             say(f"Stopped by {cause} at step {step}. {folder.how_to_resume()}")
         elif exit_code == 0:
+            best_is_kept = (folder.path / "checkpoints" / "best.ckpt").is_file()
+            loss = folder.latest.get("val/loss", math.nan)
+            if remark := closing_remark(loss, folder.best, passes(self, step), best_is_kept):
+                say(remark)
             keys = [key for key in ("train/loss", "val/loss", "val/bits_per_byte") if key in folder.latest]
             figures = ", ".join(f"{key} {folder.latest[key]:.4f}" for key in keys)
             if "train/sampled_softmax" in folder.latest:
@@ -194,12 +246,15 @@ class _Setup(Callback):
 
     def setup(self, trainer: Any, pl_module: LightningModule, stage: str) -> None:
         trainer.requests.listen(timeout_of(trainer.strategy))
+        trainer.strategy.broadcast = trainer.requests.broadcast  # Lightning's Timer calls it at every step
         trainer.children = Children(trainer.take_children())
-        trainer.children.watch(trainer.abandon)
+        trainer.children.watch(trainer.abandon, trainer.requests.lost_rank)
         trainer.folder.settle(trainer)
+        trainer.set_length(trainer.max_steps)
         trainer.set_root_dir(str(trainer.folder.path))
 
     def on_fit_start(self, trainer: Any, pl_module: LightningModule) -> None:
+        compare_backends(trainer)
         if trainer.is_global_zero:
             trainer.folder.open(trainer)
             trainer.each_logger(lambda logger: logger.log_hyperparams(trainer.folder.config))

@@ -16,5 +16,4 @@ optim:
 trainer:
   accelerator: cuda
   precision: bf16-mixed
-  val_check_interval: 500
   log_every_n_steps: 10

@@ -17,5 +17,4 @@ optim:
 trainer:
   accelerator: cpu
   precision: 32-true
-  val_check_interval: 250
   log_every_n_steps: 25

@@ -188,3 +188,22 @@ class HoldSamples(Callback):
     def on_train_batch_end(self, trainer, module, outputs, batch, batch_idx):
         if trainer.at_last_step:
             self.last_step.set()
+
+
+class FillDiskBriefly(AtStep):
+    """From `step` on, the system cuts writes to the log short. After `last` it has room again."""
+
+    def act(self, trainer, module):
+        if self.done == self.steps[0]:
+            self.before = resource.getrlimit(resource.RLIMIT_FSIZE)
+            size = (trainer.folder.path / "metrics.jsonl").stat().st_size
+            resource.setrlimit(resource.RLIMIT_FSIZE, (size + 50, self.before[1]))
+        if self.done == self.steps[-1]:
+            resource.setrlimit(resource.RLIMIT_FSIZE, self.before)
+
+
+class KeepWeights(Callback):
+    """Saves the embedding after each step, for a test to average."""
+
+    def on_train_batch_end(self, trainer, module, outputs, batch, batch_idx):
+        torch.save(module.decoder.embedding.weight.detach(), trainer.folder.path / f"{trainer.global_step}.pt")

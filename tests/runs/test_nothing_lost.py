@@ -105,7 +105,7 @@ def test_a_time_limit_without_a_unit_is_refused(runner):
         runner.train("run", "+trainer.max_time=3600")
 
 
-@pytest.mark.parametrize("replace", [put, shutil.copy], ids=["as a new file", "through its links"])
+@pytest.mark.parametrize("replace", [put, shutil.copy], ids=["as a new file", "into its file"])
 def test_an_older_checkpoint_put_in_place_of_the_last_is_a_branch(runner, monkeypatch, replace):
     run = runner.train("run", *ALL_KEPT)
     for step in (3, 4, 5):

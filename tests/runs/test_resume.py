@@ -1,5 +1,6 @@
 """Resuming, branching, extending and starting from another run's weights."""
 
+import os
 import shlex
 import shutil
 import signal
@@ -81,6 +82,7 @@ def test_an_older_checkpoint_branches_into_a_new_folder(runner, monkeypatch):
 def test_a_damaged_newest_checkpoint_gives_way_to_the_one_before(runner, capsys, damage):
     unbroken, run = runner.train("unbroken"), runner.train_until(17, "run", *EVERY_FIVE)
     last = run / "checkpoints/last.ckpt"
+    os.truncate(run / "checkpoints/step-000017.ckpt", 100)  # its copy
     content = bytearray(last.read_bytes())
     content[content.index(weights(last)["decoder.embedding.weight"][5].numpy().tobytes())] ^= 1
     last.write_bytes(content[:5000] if damage == "truncated" else content)
@@ -93,7 +95,8 @@ def test_a_damaged_newest_checkpoint_gives_way_to_the_one_before(runner, capsys,
 
 def test_a_run_with_no_whole_checkpoint_is_not_started_afresh(runner):
     run = runner.train_until(3, "run")
-    (run / "checkpoints/last.ckpt").write_bytes(b"")  # its only file, under two names
+    for path in (run / "checkpoints").iterdir():
+        path.write_bytes(b"")
     with pytest.raises(CheckpointError, match="no whole checkpoint"):
         runner.train("run", "resume=auto")
     assert len(rows(run)) == 3

@@ -1,5 +1,6 @@
 """Write checkpoints atomically, and read them without running any code from them."""
 
+import json
 import math
 import pickle
 import re
@@ -14,9 +15,10 @@ import torch
 
 from capstan.run.storage.files import atomic_file
 from capstan.run.storage.files import link as link
-from capstan.run.storage.logs import read_log
+from capstan.run.storage.logs import last_logged_step
 
 FORMAT_VERSION = 1
+_IS_A_FOLDER = 0x10  # in a zip entry's attributes. Python reads such an entry, and PyTorch silently does not
 
 
 class CheckpointError(ValueError):
@@ -53,6 +55,20 @@ def list_checkpoints(folder: Path) -> list[Path]:
     return [path for path in paths if path.is_file()]
 
 
+def best_checkpoint(source: str | Path) -> Path:
+    """What `best=true` opens: the best.ckpt of a run folder, or of its checkpoints/ folder."""
+    folder = Path(source).expanduser()
+    if not folder.is_dir():
+        raise CheckpointError(f"best=true takes a run's best checkpoint, and {source} is not a run folder.")
+    for path in list_checkpoints(folder):
+        if path.name == "best.ckpt":
+            return path
+    raise CheckpointError(
+        f"{source} has no best.ckpt, which a run saves at a validation if callbacks.checkpoints.keep_best is on.\n"
+        "Leave best=true out."
+    )
+
+
 def read_checkpoint(source: str | Path) -> dict[str, Any]:
     """A checkpoint file, or the newest of a run folder. Its tensors are on the CPU, mapped from the file."""
     path = _candidates(Path(source).expanduser())[0]
@@ -67,6 +83,7 @@ def read_newest_checkpoint(
 ) -> tuple[Path, dict[str, Any]]:
     """Like `read_checkpoint`, but a run's damaged newest checkpoint gives way to the one before, with a warning."""
     damage: list[str] = []
+    found = None
     if source.name == "last.ckpt" and source.is_file() and not (source.parent / "checkpoints").is_dir():
         source = source.parent
     for path in _candidates(source):
@@ -75,12 +92,23 @@ def read_newest_checkpoint(
         except DamagedCheckpoint as error:
             damage.append(str(error))
             continue
-        if damage and _abandoned(path, checkpoint):
-            continue
-        if damage:
-            warn("\n".join([*damage, f"Falling back to {path}, step {checkpoint['global_step']}."]))
-        return path, checkpoint
-    raise CheckpointError("\n".join([*damage, "There is no whole checkpoint to resume from. Restore one from a copy."]))
+        if not (damage and _abandoned(path, checkpoint)):
+            found = path, checkpoint
+            break
+        found = found or (path, checkpoint)  # if all are ahead of the log, it is the log that has lost rows
+    if found is None:
+        damage.append("There is no whole checkpoint to resume from. Restore one from a copy.")
+        raise CheckpointError("\n".join(damage))
+    if damage:
+        warn("\n".join([*damage, f"Falling back to {found[0]}, step {found[1]['global_step']}."]))
+    return found
+
+
+def saved_step(path: Path) -> int | None:
+    """The step that a checkpoint holds, without reading its tensors. None if it cannot be read."""
+    with suppress(CheckpointError):
+        return _read(path, verify=False)["global_step"]
+    return None
 
 
 def goes_on_after(folder: Path, step: int) -> bool:
@@ -95,9 +123,14 @@ def goes_on_after(folder: Path, step: int) -> bool:
 
 
 def _abandoned(path: Path, checkpoint: dict[str, Any]) -> bool:
-    """A run logs before it saves. A checkpoint that is ahead of metrics.jsonl was left behind by a rollback."""
-    logged = max((row["step"] for row in read_log(path.parent.parent / "metrics.jsonl")), default=math.inf)
-    return path.name != "last.ckpt" and checkpoint["capstan"].get("metrics", {}).get("step", 0) > logged
+    """A run logs before it saves. A checkpoint ahead of both its log and its summary was left behind by a rollback."""
+    if path.name == "last.ckpt":
+        return False
+    run = path.parent.parent
+    reached = last_logged_step(run / "metrics.jsonl")
+    with suppress(OSError, ValueError, LookupError, TypeError):
+        reached = max(reached, json.loads((run / "summary.json").read_bytes())["step"])
+    return checkpoint["capstan"].get("metrics", {}).get("step", 0) > reached
 
 
 def _candidates(source: Path) -> list[Path]:
@@ -115,9 +148,11 @@ def _read(path: Path, verify: bool = True) -> dict[str, Any]:
     try:
         # torch.load does not check the archive's CRCs, and would load flipped bits as weights.
         with zipfile.ZipFile(path) as archive:
-            for name in archive.namelist() * (not verify):
-                if name.endswith(".pkl"):  # all but the tensors, which take long
-                    archive.read(name)
+            pickles = [name for name in archive.namelist() if name.endswith(".pkl")]
+            for name in pickles:  # even without `verify`: only the tensors take long
+                archive.read(name)
+            if pickles and any(entry.external_attr & _IS_A_FOLDER for entry in archive.infolist()):
+                raise DamagedCheckpoint(f"{path} is damaged: its directory is wrong.")
             if verify and archive.testzip() is not None:
                 raise DamagedCheckpoint(f"{path} is damaged: its content does not match its checksums.")
     except PermissionError as error:
@@ -131,7 +166,9 @@ def _read(path: Path, verify: bool = True) -> dict[str, Any]:
         checkpoint = torch.load(path, map_location="cpu", weights_only=True, mmap=True)
     except pickle.UnpicklingError as error:
         raise CheckpointError(f"{foreign}: it holds Python objects, and loading those could run code.") from error
-    except RuntimeError as error:
+    except (RuntimeError, ValueError, EOFError) as error:
+        if pickles:  # PyTorch wrote it. The archive's directory has no checksum
+            raise DamagedCheckpoint(f"{path} is damaged: PyTorch cannot read it.") from error
         raise CheckpointError(f"{foreign}: PyTorch cannot read it.") from error
     record = checkpoint.get("capstan") if isinstance(checkpoint, dict) else None
     if not isinstance(record, dict) or not isinstance(record.get("format_version"), int):

@@ -38,10 +38,15 @@ def link(source: Path, path: Path) -> None:
     try:
         partial.hardlink_to(source)
     except OSError:
-        with source.open("rb") as original, atomic_file(path) as copy:
-            shutil.copyfileobj(original, copy)
+        copy(source, path)
     else:
         partial.replace(path)
+
+
+def copy(source: Path, path: Path) -> None:
+    """Atomically, into a file of its own: writing to either later leaves the other as it is."""
+    with atomic_file(path) as file:
+        shutil.copyfile(source, file.name)
 
 
 def set_aside(path: Path) -> Path:

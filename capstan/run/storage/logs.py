@@ -2,7 +2,9 @@
 
 import json
 import math
+import os
 from collections.abc import Iterator
+from contextlib import suppress
 from pathlib import Path
 from typing import Any
 
@@ -24,8 +26,36 @@ def read_log(path: Path) -> Iterator[Row]:
 
 
 def append_to_log(path: Path, *rows: Row) -> None:
-    with path.open("ab") as file:
-        file.write("".join(map(to_json, rows)).encode())
+    """All the rows or none: what a full disk has cut short is taken back."""
+    size = path.stat().st_size if path.exists() else 0
+    try:
+        with path.open("ab") as file:
+            file.write("".join(map(to_json, rows)).encode())
+    except OSError:
+        with suppress(OSError):
+            os.truncate(path, size)
+        raise
+
+
+class Log:
+    """A log that keeps the rows which it could not write, and writes them with the next."""
+
+    def __init__(self, path: Path) -> None:
+        self.path = path
+        self._unwritten: list[Row] = []
+
+    def append(self, *rows: Row) -> None:
+        self._unwritten += rows
+        append_to_log(self.path, *self._unwritten)
+        self._unwritten = []
+
+
+def last_logged_step(path: Path) -> float:
+    """Infinite if the log cannot tell: it is missing or empty, or its end was cut off."""
+    step = math.inf
+    for _, row in _lines(path):
+        step = row["step"] if row else math.inf
+    return step
 
 
 def continue_log(run: Any, name: str) -> Iterator[Row]:
@@ -47,7 +77,7 @@ def continue_log(run: Any, name: str) -> Iterator[Row]:
                 with (run.path / f"{name}.dropped").open("ab") as dropped:
                     dropped.write(line)
     if damaged:
-        kept = f" They are kept in {name}.dropped." * run.in_place
+        kept = f" They are kept in {name}.dropped." if run.in_place else ""
         say(f"Warning: {earlier} has {damaged} damaged line(s), which are left out.{kept}")
 
 

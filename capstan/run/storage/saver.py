@@ -24,7 +24,8 @@ class Saver(CheckpointIO):
 
     def save_checkpoint(self, checkpoint: dict[str, Any], path: Any, storage_options: Any = None) -> None:
         self.check(wait=True)
-        checkpoint, then = checkpoint | {"capstan": self._folder.record(self._trainer)}, self.then
+        checkpoint = checkpoint | {"capstan": self._folder.record(self._trainer)}
+        then = self.then
         if then is None:
             return write_checkpoint(checkpoint, Path(path))
 
@@ -34,8 +35,13 @@ class Saver(CheckpointIO):
 
         self._copy.clear()
         self._copy = _in_main_memory(checkpoint, self._trainer.strategy.root_device)
+        self.in_background(write)
+
+    def in_background(self, work: Callable[[], None]) -> None:
+        """The next save waits for it, and so does the end of the run."""
+        self.check(wait=True)
         thread = futures.ThreadPoolExecutor(1, "checkpoint")
-        self._writing = thread.submit(write)
+        self._writing = thread.submit(work)
         thread.shutdown(wait=False)
 
     def check(self, wait: bool) -> None:
