@@ -47,15 +47,19 @@ class Benchmarks(RunCallback):
         due = trainer.at_last_step or (self.every_n_steps and trainer.global_step % self.every_n_steps == 0)
         if not (self._tasks and due):
             return
-        trainer.paused, decoder, data = True, trainer.validated_decoder(), trainer.datamodule
+        trainer.paused = True
+        decoder = trainer.validated_decoder()
         if not trainer.is_global_zero:
             return
         from capstan.inference.harness import HarnessModel, run_tasks, task_metrics
 
-        twin, record = plain_decoder(decoder.config, decoder.state_dict()), {"config": trainer.folder.config}
+        twin = plain_decoder(decoder.config, decoder.state_dict())
+        record = trainer.folder.record(trainer)  # what `capstan eval` would read from this step's checkpoint
+        data = trainer.datamodule
         trained = Trained(twin, decoder.config, data.tokenizer, trainer.global_step, data.seq_len, record)
         try:
             model = HarnessModel(trained, Scorer(trained), data.seq_len)
-            trainer.collect(task_metrics(run_tasks(model, self._tasks, self.num_fewshot, self.limit), self.limit))
+            results = run_tasks(model, self._tasks, self.num_fewshot, self.limit, standard_errors=False)
+            trainer.collect(task_metrics(results, self.limit))
         except Refusal as error:  # which would end the run
             raise RuntimeError(str(error)) from error

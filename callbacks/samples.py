@@ -1,7 +1,7 @@
 """Continue fixed prompts as the run goes, into samples.jsonl and W&B, and print one at the end."""
 
 from collections.abc import Mapping
-from typing import Annotated, Any
+from typing import Annotated, Any, Literal
 
 import torch
 from lightning.pytorch import LightningModule
@@ -13,6 +13,7 @@ from capstan.run.base import RunCallback, require
 from capstan.run.side_jobs import side_job
 from capstan.run.storage.logs import append_to_log, continue_log
 from capstan.run.trainer import RunTrainer
+from data import TextDataModule
 from data.chat.template import Chat
 from model import Decoder, SettingError
 from model.generation.generator import Generator, Sampling, continuation_text, plain_decoder
@@ -20,12 +21,15 @@ from model.settings import Count, Rule
 
 FILE = "samples.jsonl"
 COLUMNS = ["step", "prompt", "continuation"]
-Prompts = Annotated[list[str], Rule("""a list of texts in quotes, such as '["Once, ","1984"]'""")]
+HELD_OUT = 3  # conversations that `auto` takes its prompts from
+Prompts = Annotated[list[str] | Literal["auto"], Rule("""auto, or a list of texts in quotes: '["Once, ","1984"]'""")]
 
 
 @side_job("sampling")
 class Samples(RunCallback):
     """Samples on rank 0 every `every_n_steps` and at the last step, as `capstan generate` would with these settings.
+
+    `prompts="auto"` is "The", or in a run on conversations the beginnings of some that are held out.
 
     It runs a plain twin of the decoder on the same weights and draws from its own random streams, so training's
     compiled code, mode and random state are not touched. Where other ranks would wait for it, it samples in the
@@ -34,7 +38,7 @@ class Samples(RunCallback):
 
     def __init__(
         self,
-        prompts: list[str],
+        prompts: Prompts,
         every_n_steps: int | None = 1000,
         max_new_tokens: int = 64,
         temperature: float = 0.8,
@@ -52,19 +56,34 @@ class Samples(RunCallback):
         self.rows: list[dict[str, Any]] = []
         self.paths = ""
         self.chat: Chat | None = None
+        self._encoded: list[tuple[str, list[int]]] = []  # each prompt's text and ids
 
     def on_fit_start(self, trainer: Any, pl_module: LightningModule) -> None:
         if trainer.is_global_zero:
             self.rows = [row for row in continue_log(trainer.folder, FILE) if row.keys() >= set(COLUMNS)]
             if all(rows.documents.store.conversations for rows in trainer.datamodule.sources):
                 self.chat = Chat(trainer.datamodule.tokenizer)
+            self._encoded = self._encode(trainer.datamodule)
+
+    def _encode(self, data: TextDataModule) -> list[tuple[str, list[int]]]:
+        tokenizer, chat = data.tokenizer, self.chat
+        texts = ["The"] if self.prompts == "auto" else self.prompts or []
+        if chat is None:
+            return [(text, [tokenizer.end_of_text, *tokenizer.encode(text)]) for text in texts]
+        held_out = data.valid_prompts(HELD_OUT) if self.prompts == "auto" else []
+        if not held_out:
+            return [(text, chat.prompt([{"role": "user", "content": text}])) for text in texts]
+        # A lone question is shown without the template around it.
+        before, _, after = tokenizer.decode(chat.prompt([{"role": "user", "content": "@@"}])).partition("@@")
+        return [(tokenizer.decode(ids).removeprefix(before).removesuffix(after), ids) for ids in held_out]
 
     def on_step_end(self, trainer: RunTrainer) -> None:
         step = trainer.global_step
         due = trainer.at_last_step or (self.every_n_steps and step % self.every_n_steps == 0)
         if not (due and self.prompts):
             return
-        trainer.paused, decoder = True, trainer.validated_decoder()
+        trainer.paused = True
+        decoder = trainer.validated_decoder()
         if not trainer.is_global_zero:
             return
         weights = decoder.state_dict()
@@ -79,17 +98,15 @@ class Samples(RunCallback):
 
     def _sample(self, trainer: RunTrainer, step: int, generator: Generator) -> None:
         tokenizer = trainer.datamodule.tokenizer
+        stop_ids = {tokenizer.end_of_text, *getattr(trainer.folder, "base", {}).get("stop_ids", ())}
         if self.chat:
-            prompts = [self.chat.prompt([{"role": "user", "content": prompt}]) for prompt in self.prompts]
-        else:
-            prompts = [[tokenizer.end_of_text, *tokenizer.encode(prompt)] for prompt in self.prompts]
-        stop_ids = self.chat.stop_ids if self.chat else {tokenizer.end_of_text}
-        continuations = generator.generate(prompts, stop_ids, self.sampling)
+            stop_ids |= self.chat.stop_ids
+        continuations = generator.generate([ids for _, ids in self._encoded], stop_ids, self.sampling)
         if generator.device.type == "cuda" or not generator.fixed:  # else there was nothing to choose
             self.paths = generator.describe()
         rows = [
             {"step": step, "prompt": text, "continuation": continuation_text(tokenizer.decode, ids[1:], new)}
-            for text, ids, new in zip(self.prompts, prompts, continuations, strict=True)
+            for (text, ids), new in zip(self._encoded, continuations, strict=True)
         ]
         self.rows += rows
         append_to_log(trainer.folder.path / FILE, *rows)

@@ -1,4 +1,4 @@
-"""Low-rank adapters (LoRA, arXiv 2106.09685): a projection computes with W + (alpha / rank) B A, and only A and B train.
+"""Low-rank adapters (LoRA, arXiv 2106.09685): a projection uses W + (alpha / rank) B A, and only A and B train.
 
 The sum takes the place of the weight, so every kernel runs as it does without adapters.
 """

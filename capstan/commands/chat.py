@@ -7,7 +7,7 @@ Ctrl-D ends the command.
 import io
 import sys
 from collections.abc import Iterator
-from contextlib import suppress
+from contextlib import nullcontext, suppress
 from typing import TYPE_CHECKING, Any
 
 from capstan.commands import generate
@@ -43,14 +43,14 @@ def main(arguments: list[str]) -> None:
         asked = [*messages, {"role": "user", "content": text}]
         try:
             prompt = chat.prompt(asked)
-            tokens = generator.stream([prompt], chat.stop_ids, sampling)
+            tokens = generator.stream([prompt], {*chat.stop_ids, *trained.stop_ids}, sampling)
         except (DataError, SettingError) as error:
             if not sys.stdin.isatty():
                 raise
             say(f"Error: {error}")  # a conversation is not lost over one message
             continue
-        if len(prompt) > trained.seq_len and not warned:
-            say(f"Warning: the conversation is past the {trained.seq_len:,} tokens of training. /clear starts anew.")
+        if len(prompt) > trained.max_length and not warned:
+            say(f"Warning: the conversation is past the {trained.max_length:,} tokens of training. /clear starts anew.")
             warned = True
         messages = [*asked, {"role": "assistant", "content": _answer(trained.tokenizer, prompt, tokens)}]
 
@@ -58,7 +58,7 @@ def main(arguments: list[str]) -> None:
 def _answer(tokenizer: "Tokenizer", prompt: list[int], tokens: Iterator[tuple[int, int]]) -> str:
     """Print it as it comes. A template that opens a turn without its space adds that space again at the next."""
     stream, answer = tokenizer.stream(prompt), ""
-    with suppress(*[KeyboardInterrupt] * sys.stdin.isatty()):
+    with suppress(KeyboardInterrupt) if sys.stdin.isatty() else nullcontext():
         for _, token in tokens:
             piece = stream.add(token) if answer else stream.add(token).removeprefix(" ")
             write(piece)
@@ -89,7 +89,7 @@ def _lines() -> Iterator[str]:
             import readline  # noqa: F401  # gives `input` its editing keys and its history
         with suppress(EOFError):
             while True:
-                yield input("> " * sys.stdout.isatty())
+                yield input("> " if sys.stdout.isatty() else "")
         return
     from data.read.streams import decoded
 

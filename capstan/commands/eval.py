@@ -9,7 +9,7 @@ import math
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
-from capstan.commands.keys import CHECKPOINT, CODE, DEVICE, PRECISION, SCORE_MOD, Key, parse, say
+from capstan.commands.keys import CHECKPOINT, DEVICE, LOADING, PRECISION, SCORE_MOD, Key, parse, say
 from capstan.config import planned_length
 from capstan.refusal import Refusal, require_integer
 
@@ -40,7 +40,7 @@ KEYS = {
     "device": DEVICE,
     "cache_dir": Key("where tokenized text is kept", kind="name"),
     "score_mod": SCORE_MOD,
-    **CODE,
+    **LOADING,
 }
 MAX_SEQ_LEN = 1 << 20
 
@@ -56,9 +56,8 @@ def main(arguments: list[str]) -> None:
     from capstan.inference.scoring import Scorer  # imports torch, which --help has no use for
     from capstan.inference.trained import load
 
-    trained = load(
-        options["checkpoint"], options["device"], options["score_mod"], **{key: options[key] for key in CODE}
-    )
+    loading = {key: options[key] for key in LOADING}
+    trained = load(options["checkpoint"], options["device"], options["score_mod"], **loading)
     scorer = Scorer(trained, options["precision"], options["data.batch_size"])
     say(f"Step {trained.step:,}: " + ", ".join(f"{part} {path}" for part, path in scorer.paths.items()))
     lengths = lengths or [trained.seq_len]
@@ -78,9 +77,11 @@ def main(arguments: list[str]) -> None:
             result["lengths"] = each
         for figures in each:
             name = "+".join(texts) if options["data.path"] else "validation"
-            name += f"_length{figures['seq_len']}" * (figures["seq_len"] != trained.seq_len)
+            if figures["seq_len"] != trained.seq_len:
+                name += f"_length{figures['seq_len']}"
             key = "loss" if figures.get("bits_per_byte") is None else "bits_per_byte"
-            metrics |= {} if name == "validation" else {f"eval/{name}/{key}": figures[key]}
+            if name != "validation":
+                metrics[f"eval/{name}/{key}"] = figures[key]
     if tasks:
         model = HarnessModel(trained, scorer, lengths[0])
         result["tasks"] = run_tasks(model, loaded, options["num_fewshot"], options["limit"])
@@ -138,7 +139,8 @@ def _given_text(trained: "Trained", options: dict[str, Any]) -> Texts:
     from data.corpus import Corpus
 
     run = trained.record["config"]["data"]
-    settings: dict[str, Any] = {"split": None} | {key: run[key] for key in ("text_field", "text_unit") if key in run}
+    inherited = ("text_field", "text_unit", "prefer_conversations")
+    settings: dict[str, Any] = {"split": None} | {key: run[key] for key in inherited if key in run}
     settings |= {key.removeprefix("data."): options[key] for key in READING if options[key] is not None}
     entries = [entry if isinstance(entry, dict) else {"path": entry} for entry in _listed(options["data.path"])]
     entries = [entry | {"weight": 1} for entry in entries]

@@ -11,7 +11,7 @@ import time
 from collections.abc import Iterable
 from typing import TYPE_CHECKING, Any
 
-from capstan.commands.keys import CHECKPOINT, CODE, DEVICE, PRECISION, SCORE_MOD, Key, parse, say
+from capstan.commands.keys import CHECKPOINT, DEVICE, LOADING, PRECISION, SCORE_MOD, Key, parse, say
 from capstan.commands.keys import write as _write
 from capstan.refusal import Refusal, require_integer
 
@@ -33,7 +33,7 @@ KEYS = {
     "precision": PRECISION,
     "device": DEVICE,
     "score_mod": SCORE_MOD,
-    **CODE,
+    **LOADING,
 }
 MAX_PROMPT_CHARACTERS = 1 << 20
 SEPARATOR = "\n---\n"
@@ -50,7 +50,7 @@ def main(arguments: list[str]) -> None:
     prompts = [trained.begin(text) for text in texts]
 
     began = time.perf_counter()
-    tokens = generator.stream(prompts, {trained.tokenizer.end_of_text}, sampling, options["batch_size"])
+    tokens = generator.stream(prompts, trained.stop_ids, sampling, options["batch_size"])
     if len(texts) == 1 and options["format"] == "text":
         count = _print_as_it_comes(trained, texts[0], prompts[0], (token for _, token in tokens))
     else:
@@ -67,8 +67,8 @@ def set_up(options: dict[str, Any]) -> tuple["Trained", "Generator", "Sampling"]
     from model.generation.generator import Generator, Sampling
 
     sampling = Sampling(*(options[key] for key in ("max_new_tokens", "temperature", "top_k", "top_p", "seed")))
-    code = {key: options[key] for key in CODE}
-    trained = load(options["checkpoint"], options["device"], options["score_mod"], **code)
+    loading = {key: options[key] for key in LOADING}
+    trained = load(options["checkpoint"], options["device"], options["score_mod"], **loading)
     generator = Generator(trained.decoder, DTYPES[trained.precision(options["precision"])])
     say(f"Step {trained.step:,}: {generator.describe()}")
     return trained, generator, sampling

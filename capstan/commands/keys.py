@@ -30,13 +30,19 @@ class Key:
     takes_list: bool = False
 
 
-CHECKPOINT = Key("a run folder, a .ckpt file, or the Hub name or folder of a Llama", kind="name", required=True)
+CHECKPOINT = Key("a run folder, a .ckpt file, or the Hub name or folder of a Llama or Qwen", kind="name", required=True)
 DEVICE = Key("cpu, cuda or cuda:N; auto takes a GPU if there is one", "auto", "name")
 PRECISION = Key("32-true, bf16-mixed or 16-mixed; auto is bf16 on a GPU after a bf16 run, else 32-true", "auto")
 SCORE_MOD = Key("the class of the run's own score mod, which allows importing it", kind="name")
-CODE = {  # `capstan.trained.load` takes these under the same names
+CODE = {
+    "trust": Key("the modules whose classes the checkpoint may name, and so import", kind="name", takes_list=True),
     "activation": Key("the class or function of the run's own activation, which allows importing it", kind="name"),
     "allow_code_change": Key("open a checkpoint although the model's code now computes something else", False),
+}
+LOADING = {  # `capstan.load` takes these under the same names
+    "best": Key("open the run's checkpoint with the lowest validation loss, in place of its newest", False),
+    "base": Key("the base model of a LoRA run, if it is no longer where the run found it", kind="name"),
+    **CODE,
 }
 
 

@@ -1,7 +1,9 @@
-"""The model card. It is made of numbers and fixed words, so no path or other text of the run can reach it."""
+"""The model card. But for the name of a published base, it is made of numbers and fixed words: it holds no path."""
 
+import re
 from typing import Any
 
+from capstan.inference.llama import model_type
 from capstan.inference.trained import Trained
 
 FINEWEB_EDU = "HuggingFaceFW/fineweb-edu"
@@ -9,7 +11,7 @@ CARD = """\
 ---
 library_name: transformers
 pipeline_tag: text-generation
-tags:
+{base_model}tags:
 - capstan
 ---
 
@@ -42,7 +44,7 @@ It needs Transformers 5. The code that `trust_remote_code` allows is in this fol
 OPENING = "The tokenizer puts the end-of-text token before each text, as training did."
 RIGHT_FOR_A_LOSS = 'It pads on the left, for `generate`. For a loss with `labels`, pass `padding_side="right"`.'
 PLAIN_NAMES = """\
-A special token's name inside a text is ordinary text: to end a document, append `tokenizer.eos_token_id` to its ids."""
+In training, a special token's name inside a text was ordinary text. `split_special_tokens=True` reads a text so."""
 PADDING = """\
 The logits include the rows that pad the vocabulary, and `suppress_tokens` in `generation_config.json` keeps `generate`
 from choosing them."""
@@ -50,7 +52,8 @@ from choosing them."""
 
 def model_card(trained: Trained, stock: bool = False) -> str:
     config, run, metrics = trained.trained_as, trained.record["config"], trained.record.get("metrics", {})
-    sampled = " from a sampled softmax" * ("train/sampled_softmax" in metrics)
+    sampled = " from a sampled softmax" if "train/sampled_softmax" in metrics else ""
+    adapters = run.get("model", {}).get("lora", {})
     training = {
         "optimizer steps": trained.step,
         "optimizer steps planned": trained.record.get("steps"),
@@ -58,6 +61,7 @@ def model_card(trained: Trained, stock: bool = False) -> str:
         "tokens a sequence": trained.seq_len,
         "sequences a step": run["data"].get("global_batch_size"),
         "peak learning rate": run.get("optim", {}).get("lr"),
+        "rank of the adapters, now merged": adapters.get("rank"),
         f"last training loss{sampled}, nats per token": metrics.get("train/loss"),
         "last validation loss, nats per token": metrics.get("val/loss"),
         "last validation bits per byte": metrics.get("val/bits_per_byte"),
@@ -74,9 +78,10 @@ def model_card(trained: Trained, stock: bool = False) -> str:
         PADDING: config.padded_vocab_size > config.vocab_size,
     }
     return CARD.format(
-        kind="Llama" if stock else "Capstan decoder",
+        base_model=f'base_model: "{_base_name(trained)}"\n' if trained.base.get("on_hub") else "",
+        kind=model_type(config).capitalize() if stock else "Capstan decoder",
         parameters=sum(weight.numel() for weight in trained.decoder.parameters()),
-        origin=_origin(trained.record),
+        origin=_origin(trained),
         trust="" if stock else ", trust_remote_code=True",
         prompt='[{"role": "user", "content": "Hello"}]' if trained.record.get("only_conversations") else '"The"',
         notes="\n\n".join(note for note, applies in notes.items() if applies),
@@ -85,14 +90,23 @@ def model_card(trained: Trained, stock: bool = False) -> str:
     )
 
 
-def _origin(record: dict[str, Any]) -> str:
-    run = record["config"]
+def _base_name(trained: Trained) -> str:
+    return re.sub(r"[^\w./ -]", "", trained.base.get("name", ""))
+
+
+def _origin(trained: Trained) -> str:
+    record, run = trained.record, trained.record["config"]
+    name = _base_name(trained)
+    base = f"[{name}](https://huggingface.co/{name})" if trained.base.get("on_hub") else f"`{name}`"
     if record.get("published"):
-        return "A published model, written out again by Capstan. Its authors' licence applies."
+        return f"The published model {base}, written out again by Capstan. Its authors' licence applies."
+    data = "the answers in conversations of the author's choice" if record.get("only_conversations") else _data(run)
+    if name:
+        return f"A language model, fine-tuned from {base} with Capstan on {data}. That model's licence applies."
+    if trained.base or run.get("init_from"):
+        return f"A language model, trained with Capstan on {data}, starting from an earlier model's weights."
     if record.get("only_conversations"):
-        return "A language model, trained with Capstan on the answers in conversations of the author's choice."
-    if run.get("init_from"):
-        return f"A language model, trained with Capstan on {_data(run)}, starting from an earlier model's weights."
+        return f"A language model, trained with Capstan on {data}."
     return (
         f"A base language model, pretrained with Capstan on {_data(run)}.\n"
         "It continues text, and has had no tuning for instructions or safety."

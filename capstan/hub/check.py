@@ -1,4 +1,4 @@
-"""Open a finished export as Transformers will, and hold its logits to the decoder's."""
+"""Check the weights before an export. Then open it as Transformers will, and hold its logits to the decoder's."""
 
 import sys
 from collections.abc import Iterator
@@ -11,21 +11,58 @@ from pathlib import Path
 from typing import Any
 
 import torch
-from transformers import AutoModelForCausalLM, DynamicCache
+from transformers import AutoModelForCausalLM, AutoTokenizer, DynamicCache
 from transformers.utils import logging
 
-from capstan.refusal import Refusal
+from capstan.inference.llama import is_gain
+from capstan.inference.trained import Trained
+from capstan.refusal import Refusal, say
 from data.errors import first_line
 from model import Decoder
 
 TOLERANCE = 1e-4  # of the largest logit, or of 1 if that is more
 _PACKAGE = "capstan_export"
+_TEXT = "It's 1984.  We'LL pay (in cafe\u0301s) $12,345!\n\n\t\u65e5\u672c\u8a9e"
+
+
+def require_finite(decoder: Decoder, dtype: torch.dtype) -> None:
+    for name, weight in decoder.named_parameters():
+        if not weight.isfinite().all():
+            raise Refusal(f"The weight {name} holds NaN or infinity. Export a checkpoint from before the run diverged.")
+        if not weight.to(dtype).isfinite().all():
+            raise Refusal(f"The weight {name} is too large for {dtype}. Set dtype=bfloat16 or dtype=float32.")
+
+
+@torch.no_grad()
+def round_weights(decoder: Decoder, dtype: torch.dtype, stock: bool) -> None:
+    """Give the decoder the values that an export in `dtype` holds, still in fp32, and say what that changes."""
+    if dtype == torch.float32:
+        return
+    tokens = _random_tokens(decoder)
+    before = decoder.logits(decoder(tokens))
+    for name, weight in decoder.named_parameters():
+        offset = 1 if stock and is_gain(name) else 0
+        weight.data = (weight + offset).to(dtype).float() - offset
+    change = (decoder.logits(decoder(tokens)) - before).abs().max().item()
+    if change:
+        say(f"Rounding the weights to {dtype} moves a logit by up to {change:.1g}. dtype=float32 keeps them exact.")
+
+
+def check_tokenizer(trained: Trained, folder: Path) -> None:
+    """For some classes, `AutoTokenizer` puts that family's way to split a text in the place of the file's."""
+    theirs = AutoTokenizer.from_pretrained(folder)(_TEXT, add_special_tokens=False).input_ids
+    if theirs != trained.tokenizer.encode(_TEXT):
+        say("Warning: AutoTokenizer gives this model's texts other ids. Load its tokenizer as PreTrainedTokenizerFast.")
+
+
+def _random_tokens(decoder: Decoder) -> torch.Tensor:
+    return torch.randint(decoder.config.vocab_size, (3, 48), generator=torch.Generator().manual_seed(0))
 
 
 @torch.no_grad()
 def check_export(decoder: Decoder, folder: Path) -> float:
-    """The largest difference in a logit, over a padded batch and one further token from the cache."""
-    tokens = torch.randint(decoder.config.vocab_size, (3, 48), generator=torch.Generator().manual_seed(0))
+    """The largest difference in a logit, in fp32, over a padded batch and one further token from the cache."""
+    tokens = _random_tokens(decoder)
     real = (torch.arange(48) >= torch.tensor([[0], [11], [46]])).long()
     expected = decoder.logits(decoder(tokens, real, alone=True))[real == 1]
     try:
@@ -58,10 +95,10 @@ def _opened(folder: Path) -> Iterator[Any]:
     sys.modules[_PACKAGE], sys.dont_write_bytecode = package, True
     logging.disable_progress_bar()
     try:
+        kind = AutoModelForCausalLM
         if (folder / "modeling_capstan.py").exists():
-            yield import_module(f"{_PACKAGE}.modeling_capstan").CapstanForCausalLM.from_pretrained(folder)
-        else:
-            yield AutoModelForCausalLM.from_pretrained(folder)
+            kind = import_module(f"{_PACKAGE}.modeling_capstan").CapstanForCausalLM
+        yield kind.from_pretrained(folder, dtype=torch.float32)
     finally:
         sys.dont_write_bytecode = before[0]
         if before[1]:

@@ -7,6 +7,7 @@ from pathlib import Path
 from typing import Any
 
 import tokenizers
+import torch
 from safetensors.torch import save_file
 
 from capstan.hub.card import model_card
@@ -24,47 +25,74 @@ from model.checks.soundness import cache_is_exact
 MODELLING = Path(__file__).with_name("modeling_capstan.py")
 
 
-def write_files(trained: Trained, folder: Path, stock: bool = False) -> None:
-    """With `stock` the folder is a LlamaForCausalLM, which the model must be. Without, it holds the model's code."""
-    config, tokenizer, decoder = trained.trained_as, trained.tokenizer, trained.decoder
-    backend, roles, stops = _tokenizer(trained), special_tokens(trained), stop_ids(tokenizer)
-    special: dict[str, Any] = {f"{role}_id": backend.token_to_id(roles[role]) for role in ("bos_token", "pad_token")}
-    special["eos_token_id"] = stops if len(stops) > 1 else stops[0]
-    special |= {} if cache_is_exact(decoder) else {"use_cache": False}
-    padding = list(range(config.vocab_size, config.padded_vocab_size))
-    model = to_llama_config(config) if stock else _config(config)
-    documents = {
-        "config.json": model | special | {"dtype": "float32", "max_position_embeddings": trained.seq_len},
-        "generation_config.json": special | ({"suppress_tokens": padding} if padding else {}),
-        "tokenizer_config.json": {
-            "tokenizer_class": "PreTrainedTokenizerFast",
-            **roles,
-            "model_max_length": trained.seq_len,
-            "model_input_names": ["input_ids", "attention_mask"],
-            "padding_side": "left",
-            # The name of a special token inside a text is ordinary text, unless a template writes its markers so.
-            "split_special_tokens": tokenizer.chat_template is None,
-            "clean_up_tokenization_spaces": False,
-        },
-    }
+def write_files(
+    trained: Trained,
+    folder: Path,
+    stock: bool = False,
+    dtype: torch.dtype = torch.float32,
+    max_length: int | None = None,
+) -> None:
+    """With `stock` the folder is a Llama or a Qwen, which the model must be. Without, it holds the model's code."""
+    documents = _settings(trained, stock, dtype, max_length or trained.max_length)
     texts = {name: json.dumps(content, indent=2) + "\n" for name, content in documents.items()}
-    texts |= {"tokenizer.json": backend.to_str(), "README.md": model_card(trained, stock)}
-    texts |= {"chat_template.jinja": tokenizer.chat_template} if tokenizer.chat_template else {}
-    for name, text in (texts if stock else texts | carried_files(config)).items():
+    texts["tokenizer.json"] = _tokenizer(trained).to_str()
+    texts["README.md"] = model_card(trained, stock)
+    if trained.tokenizer.chat_template:
+        texts["chat_template.jinja"] = trained.tokenizer.chat_template
+    if not stock:
+        texts |= carried_files(trained.trained_as)
+    for name, text in texts.items():
         (folder / name).write_text(text, encoding="utf-8", newline="")
-    held = decoder.state_dict() | dict(decoder.named_buffers())
-    if stock:  # safetensors takes no two views of one tensor
-        weights = {name: weight.clone() for name, weight in to_llama_weights(config, held).items()}
-    else:
-        weights = {"lm_head.weight" if n == "head.weight" else f"model.{n}": t.contiguous() for n, t in held.items()}
-    save_file(weights, folder / "model.safetensors", metadata={"format": "pt"})
+    save_file(_weights(trained, stock, dtype), folder / "model.safetensors", metadata={"format": "pt"})
     shutil.copymode(folder / "config.json", folder / "model.safetensors")  # safetensors writes it for its owner alone
+
+
+def _settings(trained: Trained, stock: bool, dtype: torch.dtype, max_length: int) -> dict[str, dict[str, Any]]:
+    """The JSON files, by name."""
+    config = trained.trained_as
+    roles = special_tokens(trained)
+    stops = all_stop_ids(trained)
+    generation: dict[str, Any] = {
+        "bos_token_id": trained.tokenizer.backend.token_to_id(roles["bos_token"]),
+        "pad_token_id": trained.tokenizer.backend.token_to_id(roles["pad_token"]),
+        "eos_token_id": stops if len(stops) > 1 else stops[0],
+    }
+    if not cache_is_exact(trained.decoder):
+        generation["use_cache"] = False
+    model = to_llama_config(config) if stock else _config(config)
+    model |= {**generation, "dtype": str(dtype).removeprefix("torch."), "max_position_embeddings": max_length}
+    if config.padded_vocab_size > config.vocab_size:
+        generation["suppress_tokens"] = list(range(config.vocab_size, config.padded_vocab_size))
+    tokenizer = {
+        "tokenizer_class": "PreTrainedTokenizerFast",
+        **roles,
+        "model_max_length": max_length,
+        "model_input_names": ["input_ids", "attention_mask"],
+        "padding_side": "left",
+        "clean_up_tokenization_spaces": False,
+    }
+    return {"config.json": model, "generation_config.json": generation, "tokenizer_config.json": tokenizer}
+
+
+def _weights(trained: Trained, stock: bool, dtype: torch.dtype) -> dict[str, torch.Tensor]:
+    parameters = dict(trained.decoder.named_parameters())
+    held = trained.decoder.state_dict() | dict(trained.decoder.named_buffers())
+    if stock:  # safetensors takes no two views of one tensor
+        return {name: t.to(dtype, copy=True) for name, t in to_llama_weights(trained.trained_as, held).items()}
+    held |= {name: weight.to(dtype) for name, weight in parameters.items()}
+    return {"lm_head.weight" if n == "head.weight" else f"model.{n}": t.contiguous() for n, t in held.items()}
+
+
+def all_stop_ids(trained: Trained) -> list[int]:
+    """The tokenizer's, and then those that a published base names."""
+    return list(dict.fromkeys([*stop_ids(trained.tokenizer), *trained.stop_ids]))
 
 
 def stop_ids(tokenizer: Tokenizer) -> list[int]:
     """End-of-text, and after it the token that ends a turn, if that is another."""
     with suppress(DataError):  # a template that ends no turn can still travel
-        if (end_of_turn := Chat(tokenizer).end_of_turn) != tokenizer.end_of_text:
+        end_of_turn = Chat(tokenizer).end_of_turn
+        if end_of_turn != tokenizer.end_of_text:
             return [tokenizer.end_of_text, end_of_turn]
     return [tokenizer.end_of_text]
 

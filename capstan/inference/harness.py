@@ -128,7 +128,7 @@ class HarnessModel(TemplateLM):
             prompts, stops, numbers = zip(*batch, strict=True)
             streams = [self.trained.tokenizer.stream(prompt) for prompt in prompts]
             ended: set[int] = set()
-            for row, token in generator.stream(prompts, {self.eot_token_id}, sampling, size, ended):
+            for row, token in generator.stream(prompts, self.trained.stop_ids, sampling, size, ended):
                 text = texts[numbers[row]] + streams[row].add(token)
                 if found := [text.index(stop) for stop in stops[row] if stop in text]:
                     text = text[: min(found)]
@@ -192,12 +192,18 @@ def task_metrics(results: dict[str, Any], limit: int | None) -> dict[str, float]
     return metrics
 
 
-def run_tasks(model: HarnessModel, loaded: TaskDict, num_fewshot: int | None, limit: int | None) -> dict[str, Any]:
-    """Each task's and group's metrics, with the seeds of the `lm-eval` command."""
+def run_tasks(
+    model: HarnessModel, loaded: TaskDict, num_fewshot: int | None, limit: int | None, standard_errors: bool = True
+) -> dict[str, Any]:
+    """Each task's and group's metrics, with the seeds of the `lm-eval` command.
+
+    For some standard errors the harness forks a pool, which it cannot end in a process that handles SIGTERM.
+    """
+    iterations = BOOTSTRAP_ITERATIONS if standard_errors else 0
     random.seed(0)
     set_examples(loaded, num_fewshot)
     with redirect_stdout(sys.stderr):
-        report: Any = evaluate(model, loaded, limit=limit, bootstrap_iters=BOOTSTRAP_ITERATIONS, log_samples=False)
+        report: Any = evaluate(model, loaded, limit=limit, bootstrap_iters=iterations, log_samples=False)
     results = {}
     for name, row in report["results"].items():
         metrics = {key.removesuffix(",none"): value for key, value in row.items() if "," in key}

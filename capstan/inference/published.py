@@ -1,4 +1,4 @@
-"""A published Llama, on the Hugging Face Hub or in a folder, read as if it were a checkpoint of step 0.
+"""A published Llama or Qwen, on the Hugging Face Hub or in a folder, read as if it were a checkpoint of step 0.
 
 Only JSON and safetensors are read, so opening one runs none of its code.
 """
@@ -26,6 +26,7 @@ from model import SettingError
 
 WEIGHTS, INDEX = "model.safetensors", "model.safetensors.index.json"
 TOKENIZER = ("chat_template.jinja", "tokenizer_config.json", "tokenizer.json")
+GENERATION = "generation_config.json"
 
 
 def is_published(source: object) -> bool:
@@ -43,12 +44,13 @@ def read_weights(source: str, allow_code_change: bool = False) -> dict[str, Any]
 
 
 class Published:
-    """Building it reads config.json alone, and refuses what Capstan cannot express."""
+    """Building it reads config.json alone, and refuses what Capstan cannot express. `commit` is one of the Hub."""
 
-    def __init__(self, source: str) -> None:
-        self.source, path = source, Path(source).expanduser()
+    def __init__(self, source: str, commit: str | None = None) -> None:
+        path = Path(source).expanduser()
+        self.source = source
         self.folder = path if path.is_dir() else None
-        self.commit: str | None = None
+        self.commit = commit
         with self._reading("config.json"):
             file = self._required("config.json")
             self.commit = file.parent.name  # the name of a snapshot's folder, so that all files are of one commit
@@ -59,7 +61,8 @@ class Published:
     def settings(self) -> dict[str, Any]:
         """What a run takes from it, in the shape of a run's config."""
         data = {"tokenizer": self.source, "vocab_size": None, "end_of_text": None, "seq_len": self.seq_len}
-        model = {key: value for key, value in self.config.architecture().items() if key != "vocab_size"}
+        of_the_run = ("vocab_size", "dropout", "lora")
+        model = {key: value for key, value in self.config.architecture().items() if not key.startswith(of_the_run)}
         return {"model": model, "data": data}
 
     def checkpoint(self, allow_code_change: bool) -> dict[str, Any]:
@@ -79,16 +82,48 @@ class Published:
             if not allow_code_change:
                 raise Refusal(f"{changed}\nUndo the edit, or add allow_code_change=true to go on regardless.")
             say(f"Warning: {changed}")
-        with self._reading("weights"):
-            weights = from_llama_weights(config, self._tensors())
         record = {
             "model": config.to_dict(),
             "tokenizer": tokenizer.state(),
             "config": self.settings() | {"trainer": {"precision": "bf16-mixed"}},
             "published": True,
+            "revision": None if self.folder else self.commit,
             "opening": _opening(file),
+            "base": {
+                **self._name(),
+                "max_length": self.seq_len,
+                "dtype": self.values.get("dtype") or self.values.get("torch_dtype"),
+                "stop_ids": self._stop_ids(tokenizer.vocab_size),
+            },
         }
-        return {"state_dict": {f"decoder.{n}": t for n, t in weights.items()}, "global_step": 0, "capstan": record}
+        return {"state_dict": self.state_dict(tokenizer.vocab_size), "global_step": 0, "capstan": record}
+
+    def state_dict(self, vocab_size: int) -> dict[str, Tensor]:
+        """The weights as a checkpoint holds them, for a tokenizer of that size."""
+        with self._reading("weights"):
+            weights = from_llama_weights(replace(self.config, vocab_size=vocab_size), self._tensors())
+        return {f"decoder.{name}": weight for name, weight in weights.items()}
+
+    def _name(self) -> dict[str, Any]:
+        if self.folder is None:
+            return {"name": self.source, "on_hub": True}
+        in_cache = re.search(r"models--([^/]+)--([^/]+)/snapshots/\w+$", str(self.folder))
+        if in_cache:
+            return {"name": "/".join(in_cache.groups()), "on_hub": True}
+        return {"name": self.folder.resolve().name, "on_hub": False}
+
+    def _stop_ids(self, vocab_size: int) -> list[int]:
+        """Those at which Transformers ends the model's generation."""
+        try:
+            file = self._file(GENERATION)
+        except Refusal:  # the rest may be in the cache
+            say(f"Warning: the Hub did not give the {GENERATION} of {self.source}, which may name more stop tokens.")
+            file = None
+        with self._reading(GENERATION):
+            settings = json.loads(file.read_bytes()) if file else self.values
+            named = settings.get("eos_token_id")
+            ids = [named] if isinstance(named, int) else named or []
+            return [token for token in ids if 0 <= token < vocab_size]
 
     def _tensors(self) -> dict[str, Tensor]:
         if whole := self._cached(WEIGHTS) if self._cached(INDEX) else self._file(WEIGHTS):
@@ -115,6 +150,8 @@ class Published:
         """None if the model has no such file. A file of the Hub is fetched once."""
         if (cached := self._cached(name)) or self.folder:
             return cached
+        if try_to_load_from_cache(self.source, name, revision=self.commit):  # the cache knows that there is none
+            return None
         try:
             return Path(hf_hub_download(self.source, name, revision=self.commit))
         except Exception as error:  # HTTP, validation and offline errors share no base class

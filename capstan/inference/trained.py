@@ -1,16 +1,18 @@
 """A checkpoint, opened for use: its decoder on a device, its tokenizer, and what the run recorded."""
 
 import re
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
-from typing import Any
+from pathlib import Path
+from typing import Annotated, Any
 
 import torch
 
-from capstan.inference.published import read_weights
+from capstan.inference.base import with_base
+from capstan.inference.published import is_published, read_weights
 from capstan.refusal import Refusal, say
-from capstan.run.code import check_code, foreign_targets
-from capstan.run.storage.checkpoint_io import CheckpointError
+from capstan.run.code import check_code, foreign_targets, require_trusted, require_trusted_targets
+from capstan.run.storage.checkpoint_io import CheckpointError, list_checkpoints
 from data import Tokenizer
 from data.chat.template import BUILT_IN_TEMPLATE
 from data.errors import first_line
@@ -18,7 +20,10 @@ from model import Decoder, DecoderConfig, SettingError
 from model.attention.score_mods import LEARNED_ALIBI as LEARNED_ALIBI
 from model.backends.hardware import DTYPES, has_capability
 from model.decoder import plain_decoder
-from model.settings import require
+from model.lora import without_adapters
+from model.settings import Rule, require
+
+Trust = Annotated[str | Sequence[str] | None, Rule("the name of a module, or a list of such names")]
 
 
 class ScoreModNotAllowed(Refusal):
@@ -28,7 +33,7 @@ class ScoreModNotAllowed(Refusal):
 @dataclass(frozen=True)
 class Trained:
     decoder: Decoder  # plain PyTorch in fp32, in eval mode
-    trained_as: DecoderConfig  # with the backends of the run
+    trained_as: DecoderConfig  # with the backends of the run, and any adapters merged
     tokenizer: Tokenizer
     step: int
     seq_len: int
@@ -43,6 +48,21 @@ class Trained:
         own_template = self.tokenizer.chat_template not in (None, BUILT_IN_TEMPLATE)
         usual = [] if own_template and self.record.get("only_conversations") else [self.tokenizer.end_of_text]
         return self.record.get("opening", usual)
+
+    @property
+    def base(self) -> dict[str, Any]:
+        """What base.py says of the model that the run began from. It is empty for a run from scratch."""
+        return self.record.get("base") or {}
+
+    @property
+    def max_length(self) -> int:
+        """The context that the model has been trained for, in this run or before it."""
+        return max(self.seq_len, self.base.get("max_length", 0))
+
+    @property
+    def stop_ids(self) -> list[int]:
+        """The tokens that end a text: end-of-text, and those that a published base names."""
+        return list(dict.fromkeys([self.tokenizer.end_of_text, *self.base.get("stop_ids", ())]))
 
     def begin(self, text: str) -> list[int]:
         """The tokens of a document that begins with `text`. They are never none."""
@@ -65,18 +85,31 @@ def load(
     score_mod: str | None = None,
     activation: str | None = None,
     allow_code_change: bool = False,
+    trust: Trust = None,
+    best: bool = False,
+    base: str | None = None,
 ) -> Trained:
-    """Open a run folder, a .ckpt file or a published Llama. A class of the user's own is imported only if named too."""
+    """Open a run folder, a .ckpt file or a published model. With `best`, a run's best checkpoint and not its newest.
+
+    A class of the user's own is imported only if `trust` names its module. Adapters are merged into their base,
+    which `base` names if it has moved.
+    """
     require("allow_code_change", allow_code_change, bool)
+    require("best", best, bool)
+    require("trust", trust or None, Trust)
+    modules = trust.split(",") if isinstance(trust, str) else trust or []
     place = choose_device(device)
-    checkpoint = read_weights(str(source), allow_code_change)
+    source = _best_checkpoint(str(source)) if best else str(source)
+    checkpoint = read_weights(source, allow_code_change)
     record = checkpoint["capstan"]
     try:
         config = DecoderConfig.from_dict(record["model"])
-        _check_targets(config, {"score_mod": score_mod, "activation": activation})
+        _check_targets(config, modules, {"score_mod": score_mod, "activation": activation})
         if warning := check_code(record, allow_code_change):
             say(f"Warning: {warning}")
-        named = checkpoint["state_dict"].items()
+        if base is not None and config.lora.rank is None:
+            raise Refusal("base= names the base of a run with adapters, and this run has none. Leave the key out.")
+        named = with_base(checkpoint, base)["state_dict"].items()
         decoder = plain_decoder(config, {k.removeprefix("decoder."): v for k, v in named if k.startswith("decoder.")})
         tokenizer = Tokenizer.from_state(record["tokenizer"])
         step, seq_len = int(checkpoint["global_step"]), int(record["config"]["data"]["seq_len"])
@@ -91,20 +124,45 @@ def load(
         ) from error
     if tokenizer.vocab_size != config.vocab_size:
         raise CheckpointError(f"{source} is not a whole Capstan checkpoint: its tokenizer does not fit its model.")
-    return Trained(decoder.to(place), config, tokenizer, step, seq_len, record)
+    return Trained(decoder.to(place), without_adapters(config), tokenizer, step, seq_len, record)
 
 
-def _check_targets(config: DecoderConfig, allowed: dict[str, str | None]) -> None:
+def _best_checkpoint(source: str) -> str:
+    folder = Path(source).expanduser()
+    if is_published(source) or folder.is_file():
+        raise Refusal(f"best=true chooses among a run's checkpoints, and {source} is no run folder. Leave the key out.")
+    checkpoints = list_checkpoints(folder)
+    if not checkpoints:
+        return source  # reading it says what is wrong
+    if checkpoints[-1].name != "best.ckpt":
+        raise Refusal(
+            f"{source} has no best.ckpt: the run has not validated yet, or callbacks.checkpoints.keep_best is off.\n"
+            "Leave out best=true to open its newest checkpoint."
+        )
+    return str(checkpoints[-1])
+
+
+def _check_targets(config: DecoderConfig, trust: Sequence[str], named: dict[str, str | None]) -> None:
+    """`named` holds the keys `score_mod` and `activation`, each of which trusts one class."""
+    used = {"score_mod": config.attention.score_mod, "activation": config.mlp.activation}
+    targets = {key: value["_target_"] if isinstance(value, Mapping) else value for key, value in used.items()}
+    trusted = [*trust, *(name for key, name in named.items() if name and name == targets[key])]
     for key, target in foreign_targets(config).items():
-        if target != allowed[key]:
-            shown = target if re.fullmatch(r"[\w.:]+", target) else "CLASS"  # the advice gets pasted into a shell
-            raise (ScoreModNotAllowed if key == "score_mod" else Refusal)(
-                f"This checkpoint was trained with the {key.replace('_', ' ')} {target!r}, and importing that would "
-                f"run its code.\nIf you trust it, put its folder on PYTHONPATH and add {key}={shown}"
-            )
-    for key, settings in (("score_mod", config.attention.score_mod), ("activation", config.mlp.activation)):
-        if allowed[key] not in (None, settings["_target_"] if isinstance(settings, Mapping) else settings):
-            raise Refusal(f"{key}={allowed[key]} is not what this checkpoint was trained with. Leave the key out.")
+        if key in named:
+            _require_trusted_class(key, target, trusted)
+    require_trusted(config, trusted)
+    for key, name in named.items():
+        if name not in (None, targets[key]):
+            raise Refusal(f"{key}={name} is not what this checkpoint was trained with. Leave the key out.")
+
+
+def _require_trusted_class(key: str, target: str, trusted: Sequence[str]) -> None:
+    try:
+        require_trusted_targets([target], trusted)
+    except Refusal as refusal:
+        shown = target if re.fullmatch(r"[\w.:]+", target) else "CLASS"  # the advice gets pasted into a shell
+        kind = ScoreModNotAllowed if key == "score_mod" else Refusal
+        raise kind(f"{refusal}\n{key}={shown} trusts that class alone.") from None
 
 
 def choose_device(name: str) -> torch.device:

@@ -16,6 +16,7 @@ from data.tokenizer.encoding import train_bpe
 from model import Decoder, DecoderConfig
 from tests.runs.harness import TRAIN, Process
 
+ROPE_SCALING = {"factor": 8.0, "low_freq_factor": 1.0, "high_freq_factor": 4.0, "original_max_position_embeddings": 32}
 SWITCHES = {
     "default": {},
     "sizes": {"layers": 3, "width": 48, "heads": 3, "mlp.width": 40, "norm.eps": 0.01},
@@ -39,6 +40,10 @@ SWITCHES = {
     "value embeddings, gate": {
         **{"attention.value_embeddings": ["token", "bigram", None], "attention.bigram_rows": 97, "layers": 3},
         **{"attention.output_gate": True, "attention.value_residual": True, "kv_heads": 2},
+    },
+    "head size, q and k norms, bias": {
+        **{"attention.head_dim": 12, "attention.qk_norm": True, "attention.qkv_bias": True},
+        **{"attention.rope_theta": 100.0, "attention.rope_scaling": ROPE_SCALING, "dropout": 0.1},
     },
 }
 TEMPLATE = (
@@ -191,9 +196,9 @@ def exported(capstan, tmp_path, monkeypatch):
     monkeypatch.setattr("transformers.dynamic_module_utils.HF_MODULES_CACHE", modules)
     monkeypatch.syspath_prepend(modules)
 
-    def export(checkpoint):
+    def export(checkpoint, *keys):
         folder = tmp_path / "exported"
-        assert capstan("export", f"checkpoint={checkpoint}", f"out={folder}").out == f"{folder}\n"
+        assert capstan("export", f"checkpoint={checkpoint}", f"out={folder}", *keys).out == f"{folder}\n"
         model, info = transformers.AutoModelForCausalLM.from_pretrained(
             folder, trust_remote_code=True, output_loading_info=True
         )

@@ -12,7 +12,7 @@ from data import load_tokenizer
 from model import Decoder, DecoderConfig
 from model.generation.generator import Sampling, generate
 
-TEXTS = ["A", "A longer prompt than one chunk", "Åh <|endoftext|> ☃\r\n\x00"]
+TEXTS = ["A", "A longer prompt than one chunk", "Åh <|end|> ☃\r\n\x00"]
 WITHOUT_CAPSTAN = """
 import sys
 sys.modules.update(dict.fromkeys(["capstan", "model", "data", "losses", "callbacks", "lightning"]))
@@ -42,8 +42,9 @@ def close(got, expected):
 
 def test_every_architecture_switch_is_exported_and_tested(switches):
     keys = DecoderConfig(vocab_size=1).architecture().keys()
+    untested = ("mixer", "mlp.layer", "lora.rank", "lora.alpha")  # here: layers and adapters have their own tests
     assert keys >= CONFIG_NAMES.keys() | UNNAMED
-    assert keys - {key for changes in switches.values() for key in changes} == {"vocab_size"}
+    assert keys - {key for changes in switches.values() for key in changes} == {"vocab_size", *untested}
 
 
 def test_logits_and_greedy_text_match_in_a_left_padded_batch(saved, switch, exported):
@@ -172,6 +173,9 @@ def test_the_tokenizer_starts_a_text_as_training_did(saved, run, exported, kind)
     for text in [*TEXTS, "", " Ship 3 , of", "".join(map(chr, range(0x900)))]:
         assert theirs(text).input_ids == ours.begin(text)
         assert theirs.decode(ours.begin(text), skip_special_tokens=True) == text
+    named = "Hi" + theirs.eos_token  # how TRL ends a document
+    assert theirs(named).input_ids == [*ours.begin("Hi"), ours.tokenizer.end_of_text]
+    assert theirs(named, split_special_tokens=True).input_ids == ours.begin(named)
     assert (len(theirs), theirs.eos_token_id) == (ours.tokenizer.vocab_size, ours.tokenizer.end_of_text)
 
 

@@ -120,11 +120,17 @@ def test_an_override_changes_a_published_architecture_and_no_optimizer_comes_wit
 @pytest.mark.parametrize(
     ("changes", "named"),
     [
-        ({"model_type": "qwen2"}, "qwen2"),
+        ({"model_type": "qwen3_moe"}, "qwen3_moe"),
+        ({"model_type": "qwen2"}, "lack model.layers.0.self_attn.q_proj.bias"),
+        ({"model_type": "qwen2", "use_sliding_window": True}, "use_sliding_window"),
+        ({"model_type": "qwen3", "layer_types": ["full_attention", "sliding_attention"]}, "sliding_attention"),
+        ({"model_type": "qwen3", "rope_scaling": {"rope_type": "yarn", "factor": 4.0}}, "yarn"),
+        ({"rope_parameters": {"rope_type": "default", "mrope_section": [1, 1, 2]}}, "mrope_section"),
+        ({"architectures": ["LlamaForSequenceClassification"]}, "LlamaForSequenceClassification"),
         ({"attention_bias": True, "mlp_bias": True}, "attention_bias, mlp_bias"),
         ({"rope_scaling": {"type": "linear", "factor": 2}}, "RoPE scaling"),
-        ({"rope_parameters": {"rope_type": "llama3"}}, "llama3"),
-        ({"head_dim": 16}, "head_dim=16"),
+        ({"rope_parameters": {"rope_type": "llama3"}}, "llama3 RoPE scaling without factor"),
+        ({"head_dim": 16}, "q_proj.weight is [32, 32]"),
         ({"hidden_act": "gelu"}, "hidden_act"),
         ({"quantization_config": {"bits": 4}}, "quantization_config"),
         ({"hidden_size": "wide"}, "config.json"),
@@ -180,8 +186,10 @@ def test_the_hub_gives_weights_only_after_the_config_has_passed_and_only_once(ll
 def test_only_the_llama_switches_make_a_llama(saved, switch):
     in_the_way = settings_in_the_way(saved(SWITCHES["llama"] | switch).decoder.config)
     free = ("layers", "width", "heads", "kv_heads", "tie_embeddings", "mlp.width", "norm.eps", "attention.order")
-    free += ("attention.dropout", "attention.bigram_rows")
+    free += ("attention.dropout", "attention.bigram_rows", "dropout")
+    free += ("attention.head_dim", "attention.qk_norm", "attention.rope_scaling")
     changed = {key for key, value in switch.items() if key not in free and value != SWITCHES["llama"].get(key)}
+    changed -= set() if switch.get("attention.qk_norm") else {"attention.qkv_bias"}  # no class has both
     assert {setting.partition("=")[0].removeprefix("model.") for setting in in_the_way} == changed
 
 

@@ -7,6 +7,7 @@ import pytest
 import torch
 
 from capstan.__main__ import COMMANDS
+from capstan.inference.trained import load
 
 
 class Touch:
@@ -63,6 +64,20 @@ def test_a_score_mod_is_imported_only_when_the_user_names_it(command, saved, cap
         assert refused(*command, checkpoint, "score_mod=torch.nn.Identity") == message
         assert capstan(*command, checkpoint, f"score_mod={own_score_mod.target}").out
         assert own_score_mod.imported.exists()
+        assert "trust=by_place" in message and capstan(*command, checkpoint, "trust=[other,by_place]").out
+        assert "trust=[by,by_place]" in refused(*command, checkpoint, "trust=by")
+
+
+def test_best_opens_the_best_checkpoint(saved, capstan, refused, tmp_path):
+    folder = tmp_path / "run" / "checkpoints"
+    folder.mkdir(parents=True)
+    best, last = saved({"layers": 1}).path, saved({"layers": 3}).path
+    last.rename(folder / "last.ckpt")
+    command = ["generate", "prompt=a", "max_new_tokens=1", "best=true"]
+    assert "best.ckpt" in refused(*command, f"checkpoint={folder.parent}")
+    assert "best=true" in refused(*command, f"checkpoint={best}")
+    best.rename(folder / "best.ckpt")
+    assert [load(folder.parent, best=asked).trained_as.layers for asked in (True, False)] == [1, 3]
 
 
 @pytest.mark.parametrize("name", ["eval", "generate", "chat", "export", "report"])
