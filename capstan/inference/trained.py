@@ -3,16 +3,15 @@
 import re
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
-from pathlib import Path
 from typing import Annotated, Any
 
 import torch
 
 from capstan.inference.base import with_base
-from capstan.inference.published import is_published, read_weights
+from capstan.inference.published import read_weights
 from capstan.refusal import Refusal, say
 from capstan.run.code import check_code, foreign_targets, require_trusted, require_trusted_targets
-from capstan.run.storage.checkpoint_io import CheckpointError, list_checkpoints
+from capstan.run.storage.checkpoint_io import CheckpointError, best_checkpoint
 from data import Tokenizer
 from data.chat.template import BUILT_IN_TEMPLATE
 from data.errors import first_line
@@ -99,7 +98,7 @@ def load(
     require("trust", trust or None, Trust)
     modules = trust.split(",") if isinstance(trust, str) else trust or []
     place = choose_device(device)
-    source = _best_checkpoint(str(source)) if best else str(source)
+    source = str(best_checkpoint(source) if best else source)
     checkpoint = read_weights(source, allow_code_change)
     record = checkpoint["capstan"]
     try:
@@ -125,21 +124,6 @@ def load(
     if tokenizer.vocab_size != config.vocab_size:
         raise CheckpointError(f"{source} is not a whole Capstan checkpoint: its tokenizer does not fit its model.")
     return Trained(decoder.to(place), without_adapters(config), tokenizer, step, seq_len, record)
-
-
-def _best_checkpoint(source: str) -> str:
-    folder = Path(source).expanduser()
-    if is_published(source) or folder.is_file():
-        raise Refusal(f"best=true chooses among a run's checkpoints, and {source} is no run folder. Leave the key out.")
-    checkpoints = list_checkpoints(folder)
-    if not checkpoints:
-        return source  # reading it says what is wrong
-    if checkpoints[-1].name != "best.ckpt":
-        raise Refusal(
-            f"{source} has no best.ckpt: the run has not validated yet, or callbacks.checkpoints.keep_best is off.\n"
-            "Leave out best=true to open its newest checkpoint."
-        )
-    return str(checkpoints[-1])
 
 
 def _check_targets(config: DecoderConfig, trust: Sequence[str], named: dict[str, str | None]) -> None:

@@ -37,5 +37,5 @@ optim:
   decay: 0.97
 
 trainer:
-  val_check_interval: 100
+  val_check_interval: auto
   validate_at_start: true
