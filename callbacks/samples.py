@@ -11,7 +11,7 @@ from callbacks.weights_and_biases import WeightsAndBiases
 from capstan.refusal import Refusal, say
 from capstan.run.base import RunCallback, require
 from capstan.run.side_jobs import side_job
-from capstan.run.storage.logs import append_to_log, continue_log
+from capstan.run.storage.logs import Log, continue_log
 from capstan.run.trainer import RunTrainer
 from data import TextDataModule
 from data.chat.template import Chat
@@ -60,6 +60,7 @@ class Samples(RunCallback):
 
     def on_fit_start(self, trainer: Any, pl_module: LightningModule) -> None:
         if trainer.is_global_zero:
+            self.log_file = Log(trainer.folder.path / FILE)
             self.rows = [row for row in continue_log(trainer.folder, FILE) if row.keys() >= set(COLUMNS)]
             if all(rows.documents.store.conversations for rows in trainer.datamodule.sources):
                 self.chat = Chat(trainer.datamodule.tokenizer)
@@ -109,7 +110,7 @@ class Samples(RunCallback):
             for (text, ids), new in zip(self._encoded, continuations, strict=True)
         ]
         self.rows += rows
-        append_to_log(trainer.folder.path / FILE, *rows)
+        self.log_file.append(*rows)
         for callback in trainer.callbacks:
             if isinstance(callback, WeightsAndBiases):
                 import wandb
