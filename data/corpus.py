@@ -1,9 +1,10 @@
 """From the data settings to stores, training rows and validation sets. Needs neither torch nor Lightning."""
 
+import copy
 import hashlib
 import math
 import re
-from collections.abc import Iterator, Mapping
+from collections.abc import Mapping
 from dataclasses import replace
 from functools import cached_property
 from itertools import pairwise
@@ -11,27 +12,26 @@ from pathlib import Path
 from typing import Any
 
 import numpy as np
-from attrs.validators import ge, instance_of, lt
 
-from data.cache import cache_folder, key_of, locked, write_atomically, writing_to
-from data.chat.conversations import Conversation
-from data.errors import NUMBER, DataError, check, check_choice, check_count, say
+from data.bpe import BPE_SAMPLE_CHARACTERS, bpe_file
+from data.cache import cache_folder, key_of, writing_to
+from data.chat.conversations import LISTED_FORMS
+from data.errors import DataError, check_choice, check_count, require, say
 from data.order import holdout
 from data.order.holdout import Validation
 from data.order.packing import PACKERS
 from data.order.rows import Mixture, SourceRows
 from data.parts import READ_KEYS, Part, open_parts
-from data.read.binary import NAME_THE_TOKENIZER
 from data.read.records import RULES
 from data.read.sources import Source
-from data.store.build import bad_row, prepare_store, store_folders
+from data.store.build import prepare_store, store_folders
 from data.store.fidelity import warn_of_lost_text
 from data.store.tokens import Documents, TokenStore, read_manifest
-from data.tokenizer.encoding import Tokenizer, load_tokenizer, local_tokenizer, train_bpe
+from data.tokenizer.encoding import Tokenizer, load_tokenizer, local_tokenizer
+from model.settings import Fraction
 
-__all__ = ["READ_KEYS", "Corpus", "Part", "valid_identity"]
+__all__ = ["BPE_SAMPLE_CHARACTERS", "READ_KEYS", "Corpus", "Part", "valid_identity"]
 
-BPE_SAMPLE_CHARACTERS = 100_000_000
 # A stream is read and shuffled in blocks. They double in size up to the largest, so that a short run reads little.
 FIRST_BLOCK_TOKENS, LARGEST_BLOCK_TOKENS = 1 << 16, 1 << 27
 
@@ -62,12 +62,15 @@ class Corpus:
         drop_overlap: bool = False,
         resumed: Mapping[str, Any] | None = None,
         training: bool = True,
+        bpe_text: str = "all",
         **reading: Any,
     ) -> None:
+        check_choice("bpe_text", bpe_text, ("all", "training"))
+        self.bpe_text = bpe_text
         check_choice("packing", packing, tuple(PACKERS))
         check_count("seq_len", seq_len)
-        check("data.valid_fraction", valid_fraction, "a share below 1, such as 0.01", NUMBER, ge(0), lt(1))
-        check("data.drop_overlap", drop_overlap, "true or false", instance_of(bool))
+        require("data.valid_fraction", valid_fraction, Fraction)
+        require("data.drop_overlap", drop_overlap, bool)
         if isinstance(tokenizer, Tokenizer):
             self.tokenizer, tokenizer = tokenizer, "that of the checkpoint"
         elif tokenizer == "bpe":
@@ -93,39 +96,21 @@ class Corpus:
             n for n, part in enumerate(self.parts) if valid_fraction and not (part.valid_source or self.shared_valid)
         ]
         self._opened: dict[tuple[Source, int | None], TokenStore] = {}
+        self._warned: set[Source] = set()
         self.valid_cap = holdout.MAX_VALID_TOKENS // len(self.parts)
 
     @cached_property
     def tokenizer(self) -> Tokenizer:
         if self.tokenizer_name != "bpe":
-            return load_tokenizer(self.tokenizer_name, self.end_of_text)
-        with writing_to(self.cache_dir):
-            key = key_of([[part.source.key(self.cache_dir) for part in self.parts], self.vocab_size])
-            file = self.cache_dir / "tokenizers" / key / "tokenizer.json"
-            if not file.is_file():
-                with locked(file.parent):
-                    if not file.is_file():
-                        say(f"Training a BPE of {self.vocab_size:,} tokens into {file}")
-                        trained = train_bpe(list(self._bpe_sample()), self.vocab_size or 0)
-                        write_atomically(file, trained.backend.to_str())
-        return load_tokenizer(str(file))
+            return load_tokenizer(self.tokenizer_name, self.end_of_text, side_files=self.rules > 2)
+        return load_tokenizer(str(bpe_file(self)))
 
-    def _bpe_sample(self) -> Iterator[str]:
-        """The start of each source."""
-        for part in self.parts:
-            if part.source.pretokenized:
-                raise DataError(f"{part.source.label} holds token ids, not text. {NAME_THE_TOKENIZER}")
-            left = BPE_SAMPLE_CHARACTERS // len(self.parts)
-            for record in part.source.read():
-                if isinstance(record, DataError) and part.source.settings.on_error == "raise":
-                    raise bad_row(record)
-                if isinstance(record, Conversation):
-                    record = "\n".join(message["content"] for message in record.messages)
-                if isinstance(record, str):
-                    yield record[:left]
-                    left -= len(record)
-                    if left <= 0:
-                        break
+    def with_tokenizer(self, tokenizer: Tokenizer) -> "Corpus":
+        """A copy, of a corpus that has not been used yet."""
+        other = copy.copy(self)
+        other.tokenizer = tokenizer
+        other._opened = {}
+        return other
 
     def _store(self, source: Source, targets: int | None = None) -> TokenStore:
         key = source, targets if source.streamed else None
@@ -136,7 +121,33 @@ class Corpus:
                 from data.chat.template import BUILT_IN_TEMPLATE
 
                 self.tokenizer.chat_template = BUILT_IN_TEMPLATE  # so that checkpoints and exports carry it
+            if source not in self._warned:
+                self._warned.add(source)
+                self._warn_of_left_out(source, store)
         return self._opened[key]
+
+    def _warn_of_left_out(self, source: Source, store: TokenStore) -> None:
+        for what, count in store.manifest.left_out.items():
+            say(
+                f"Warning: {source.label}: {self.template_name} chat template leaves out {what} in {count:,} of "
+                f"{store.manifest.documents:,} conversations, so the model never sees it."
+            )
+
+    @property
+    def template_name(self) -> str:
+        from data.chat.template import BUILT_IN_TEMPLATE
+
+        return "the built-in" if self.tokenizer.chat_template == BUILT_IN_TEMPLATE else "the tokenizer's"
+
+    def _warn_of_no_conversation(self, stores: list[TokenStore]) -> None:
+        expected = any(part.source.settings.prefer_conversations for part in self.parts)
+        if expected and self.training and not any(store.conversations for store in stores):
+            say(
+                "Warning: the data holds no conversation, so every token would be learned, and not only answers. "
+                "A special token's name in a text is learned as letters.\n"
+                f"A conversation is a row with one of these sets of fields: {LISTED_FORMS}. "
+                "If plain text is what you want, set data.prefer_conversations=false."
+            )
 
     def _keep_commit(self, source: Source) -> None:
         """A resumed run names its commit, unless the store that it has been using is still there."""
@@ -227,6 +238,7 @@ class Corpus:
             for number in short:
                 blocks[number] = _block_ends(blocks[number][-1] + 1)
         self._count_overlap(rows)
+        self._warn_of_no_conversation([each.documents.store for each in rows])
         weights = [part.weight or max(1, each.first_epoch_rows) for part, each in zip(self.parts, rows, strict=True)]
         return rows, Mixture(weights, self.rules), given | {self.parts[n].name: each for n, each in held.items()}
 

@@ -1,21 +1,20 @@
 """The LightningDataModule: one batch per optimizer step, and validation that scores every target once."""
 
-import math
 from typing import Any
 
 import torch
-from attrs.validators import gt, lt
 from lightning.pytorch import LightningDataModule
 from torch.utils.data import DataLoader
 
 from data.batches import Batch, ScoringBatches, TrainingSteps, split_step
 from data.corpus import Corpus, valid_identity
-from data.errors import NUMBER, DataError, check, check_count
+from data.errors import DataError, check_count, require
 from data.loader import step_loader
 from data.order.rows import SourceRows
 from data.store.tokens import Conversations
 from data.summary import describe_run
 from data.tokenizer.encoding import Tokenizer
+from model.settings import Positive
 
 
 class TextDataModule(LightningDataModule):
@@ -54,7 +53,7 @@ class TextDataModule(LightningDataModule):
 
     def steps_for(self, epochs: float) -> int:
         """The whole steps in that many passes over the training data. A mixture's sources count together."""
-        check("epochs", epochs, "a number above 0", NUMBER, gt(0), lt(math.inf))
+        require("epochs", epochs, Positive)
         self.prepare()
         return max(1, int(epochs * sum(source.first_epoch_rows for source in self.sources) / self.global_batch_size))
 

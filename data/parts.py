@@ -1,17 +1,15 @@
 """From `data.path` and `data.valid_path` to sources: one, or the several of a mixture."""
 
-import math
 import re
 from dataclasses import dataclass, fields, replace
 from pathlib import Path
 from typing import Any
 
-from attrs.validators import gt, lt
-
-from data.errors import NUMBER, DataError, check
+from data.errors import DataError, require
 from data.read.hub import open_source
 from data.read.records import ReadSettings
 from data.read.sources import Source
+from model.settings import Positive
 
 READ_KEYS = tuple(field.name for field in fields(ReadSettings))
 
@@ -60,7 +58,7 @@ def _part(entry: dict[str, Any], cache_dir: Path, training: bool = True, common:
     settings = ReadSettings(**{key: entry[key] for key in READ_KEYS if key in entry})
     path, valid_path, weight = entry.get("path"), entry.get("valid_path"), entry.get("weight")
     if weight is not None:
-        check(f"{path}: weight", weight, "a number above 0", NUMBER, gt(0), lt(math.inf))
+        require(f"{path}: weight", weight, Positive)
     valid, valid_split = None, entry["valid_split"] and str(entry["valid_split"])
     if valid_path is not None:
         other = settings if valid_path == path else replace(settings, subset=None, revision=None)

@@ -17,6 +17,8 @@ from data.store.tokens import Documents
 from data.tokenizer.encoding import Tokenizer
 
 MANY_EPOCHS = 10
+# A validation set is remarked on if it has few tokens or few documents, unless these are very long.
+FEW_VALID_TOKENS, FEW_VALID_DOCUMENTS, MANY_VALID_TOKENS = 2_000, 20, 100_000
 SHOWN_TOKENS = 2000  # of a document
 NAMED_FILES = 5
 CONTROL = re.compile("[\0-\x08\x0b-\x1f\x7f-\x9f]")  # a text must not steer the terminal
@@ -44,21 +46,26 @@ def describe_run(corpus: Corpus, sequences: int) -> dict[str, str]:
             say(f"Warning: at its weight, {part.source.label} gives no sequence in a run of this length.")
     for name, held in validation.items():
         lines["validation" + (f" ({name})" if len(validation) > 1 else "")] = (
-            f"{_counts(held.documents)} ({held.origin})"
+            f"{_counts(held.documents)} ({held.origin}){_remark_if_small(held.documents, name in corpus.given)}"
         )
     return lines | _describe_stores(corpus)
+
+
+def _remark_if_small(documents: Documents, is_given: bool) -> str:
+    tokens = int(documents.lengths.sum())
+    if tokens >= MANY_VALID_TOKENS or (tokens >= FEW_VALID_TOKENS and len(documents) >= FEW_VALID_DOCUMENTS):
+        return ""
+    advice = "Give more validation text" if is_given else "Raise data.valid_fraction, or set data.valid_path"
+    return f". That is too small to go by: its loss may rank two models the wrong way. {advice}"
 
 
 def _describe_stores(corpus: Corpus) -> dict[str, str]:
     stores, lines = list({store.folder: store for store in corpus.stores()}.values()), {}
     if lengths := [store.documents().lengths for store in stores if store.conversations]:
-        from data.chat.template import BUILT_IN_TEMPLATE
-
-        template = "the built-in" if corpus.tokenizer.chat_template == BUILT_IN_TEMPLATE else "the tokenizer's"
         each = np.concatenate(lengths)
         too_long = np.count_nonzero(each > corpus.seq_len)
         lines["conversations"] = (
-            f"{template} template, loss on the answers; {too_long:,} of {len(each):,} are too long for "
+            f"{corpus.template_name} template, loss on the answers; {too_long:,} of {len(each):,} are too long for "
             f"data.seq_len={corpus.seq_len}" + (f" and left out (the longest needs {each.max():,})" if too_long else "")
         )
     size = sum(sum(store.manifest.file_sizes().values()) for store in stores)

@@ -21,6 +21,7 @@ valid_split: validation  # the same for `valid_path`
 
 tokenizer: bytes  # bytes, a tokenizer.json, a Hub model's name, or bpe to train one on `path`
 vocab_size: null  # for bpe
+bpe_text: all  # what bpe learns from: all of `path`, or training to leave out what is held out
 end_of_text: null  # the token that ends a document. null: the tokenizer's own
 
 packing: concat  # concat or best_fit

@@ -1,21 +1,22 @@
-"""The four forms in which a row can hold a conversation."""
+"""The forms in which a row can hold a conversation."""
 
 import json
 from collections.abc import Callable, Collection, Mapping
-from dataclasses import dataclass
+from dataclasses import dataclass, field
+from functools import partial
 from typing import Any
 
+from data.chat.marks import is_bookkeeping, take_marks
+from data.chat.messages import CALL_FIELDS, Message, read_content, read_messages, read_turn
+from data.chat.messages import ROLES as ROLES
+from data.chat.messages import UNLEARNED as UNLEARNED
+from data.chat.values import is_blank, parse_cell, plain, texts_in
 from data.errors import DataError
 
-Message = dict[str, str]
-
-UNLEARNED = "unlearned"  # marks a message on its way to a `Conversation`
-ROLES = {
-    **dict.fromkeys(("system", "developer"), "system"),
-    **dict.fromkeys(("user", "human"), "user"),
-    **dict.fromkeys(("assistant", "gpt", "chatgpt", "bot", "model"), "assistant"),
-    **dict.fromkeys(("tool", "observation"), "tool"),
-}
+# Tokenizing takes about 280 bytes of memory a character, and the template renders all messages for each answer.
+MAX_CHARACTERS = 2_000_000
+MAX_MESSAGES = 2_000
+PROMPT_FIELDS = ("tools", "documents")  # the fields of a row that Transformers gives every template
 
 
 @dataclass(frozen=True)
@@ -23,86 +24,72 @@ class Conversation:
     messages: list[Message]
     answers: list[int]  # the messages that are learned
     where: str
+    fields: dict[str, Any] = field(default_factory=dict)  # the rest of the row, for the template
 
     def __len__(self) -> int:
-        return sum(len(message["content"]) for message in self.messages)
+        return sum(map(len, texts_in(self._essence())))
+
+    def identity(self) -> str:
+        """Equal for copies of a conversation, whatever their ids and sources."""
+        return json.dumps(self._essence())
+
+    def _essence(self) -> list[Any]:
+        messages = [{key: value for key, value in each.items() if not is_bookkeeping(key)} for each in self.messages]
+        return messages + [self.fields[name] for name in PROMPT_FIELDS if name in self.fields]
 
 
-def _string(value: Any, name: str) -> str:
-    if isinstance(value, list) and all(isinstance(part, dict) and isinstance(part.get("text"), str) for part in value):
-        return "".join(part["text"] for part in value)  # content in parts, as OpenAI's API writes it
-    if not isinstance(value, str):
-        raise DataError(f"{name} is missing, or is not text")
-    return value
+# A form takes its fields out of the row. It gives the messages that are only read, and then those to learn from.
+Turns = tuple[list[Message], list[Message]]
 
 
-def _parsed(value: Any) -> Any:
-    """In a table, a list is a cell of JSON."""
-    try:
-        return json.loads(value, strict=False) if isinstance(value, str) else value
-    except (ValueError, RecursionError):
-        return None
+def _message_list(name: str, row: dict[str, Any]) -> Turns:
+    return [], read_messages(row.pop(name), name)
 
 
-def _turns(value: Any, name: str) -> list[Message]:
-    value = _parsed(value)
-    if not isinstance(value, list) or not all(isinstance(turn, dict) for turn in value):
-        raise DataError(f"{name} is not a list of messages")
-    messages = []
-    for number, turn in enumerate(value, 1):
-        role, content = ("from", "value") if "from" in turn else ("role", "content")
-        if (known := ROLES.get(str(turn.get(role)).strip().lower())) is None:
-            raise DataError(
-                f"message {number} has the {role} {turn.get(role)!r:.40}, not system, user, assistant or tool"
-            )
-        if turn.get("tool_calls"):
-            raise DataError(f"message {number} has tool_calls. Write them into its content")
-        messages.append({"role": known, "content": _string(turn.get(content), f"the {content} of message {number}")})
-        if turn.get("weight") == 0:
-            messages[-1][UNLEARNED] = ""
-    return messages
+def _pair(prompt: str, answer: str, row: dict[str, Any]) -> Turns:
+    context = _history(row) + read_turn(row.pop(prompt), prompt, "user")
+    return context, read_turn(row.pop(answer), answer, "assistant")
 
 
-# A form gives the messages that are only read, and then those whose assistant turns are learned.
-def _messages(row: Mapping[str, Any]) -> tuple[list[Message], list[Message]]:
-    return [], _turns(row["messages"], "messages")
-
-
-def _sharegpt(row: Mapping[str, Any]) -> tuple[list[Message], list[Message]]:
-    return [], _turns(row["conversations"], "conversations")
-
-
-def _completion(row: Mapping[str, Any]) -> tuple[list[Message], list[Message]]:
-    prompt, completion = (
-        _turns(row[name], name)
-        if isinstance(row[name], list)
-        else [{"role": role, "content": _string(row[name], name)}]
-        for name, role in (("prompt", "user"), ("completion", "assistant"))
-    )
-    return prompt, completion
-
-
-def _alpaca(row: Mapping[str, Any]) -> tuple[list[Message], list[Message]]:
-    parts = _string(row["instruction"], "instruction"), _string(row.get("input") or "", "input")
+def _alpaca(row: dict[str, Any]) -> Turns:
+    parts = [read_content(row.pop("instruction"), "instruction")]
+    if not is_blank(row.get("input")):
+        parts.append(read_content(row.pop("input"), "input"))
     question = {"role": "user", "content": "\n\n".join(part for part in parts if part.strip())}
-    pairs = _parsed(row.get("history") or [])
+    return [*_history(row), question], read_turn(row.pop("output"), "output", "assistant")
+
+
+def _history(row: dict[str, Any]) -> list[Message]:
+    pairs = parse_cell(row.pop("history", None))
+    if is_blank(pairs):
+        return []
     if not isinstance(pairs, list) or not all(isinstance(pair, list) and len(pair) == 2 for pair in pairs):
         raise DataError("history is not a list of [question, answer]")
-    earlier = [
-        {"role": role, "content": _string(text, "a turn of history")}
+    return [
+        {"role": role, "content": read_content(text, "a turn of history")}
         for pair in pairs
         for role, text in zip(("user", "assistant"), pair, strict=True)
     ]
-    return [*earlier, question], [{"role": "assistant", "content": _string(row["output"], "output")}]
 
 
-FORMS: dict[tuple[str, ...], Callable[[Mapping[str, Any]], tuple[list[Message], list[Message]]]] = {
-    ("messages",): _messages,
-    ("conversations",): _sharegpt,
-    ("prompt", "completion"): _completion,
+FORMS: dict[tuple[str, ...], Callable[[dict[str, Any]], Turns]] = {
+    ("messages",): partial(_message_list, "messages"),
+    ("conversations",): partial(_message_list, "conversations"),
+    ("prompt", "completion"): partial(_pair, "prompt", "completion"),
     ("instruction", "output"): _alpaca,
+    ("question", "answer"): partial(_pair, "question", "answer"),
+    ("query", "response"): partial(_pair, "query", "response"),
 }
 FIELDS = {"system", "input", "history", *(name for names in FORMS for name in names)}
+LISTED_FORMS = "; ".join(" and ".join(names) for names in FORMS)
+PREFERENCE_PAIRS = (
+    "These are preference pairs, with a chosen and a rejected answer. To learn the chosen one, "
+    "make it the completion or the last message."
+)
+SINGLE_MESSAGES = (
+    "The rows look like single messages, each with its role, so the data holds no conversation and every token would "
+    'be learned. Put each list of messages in one row, under "messages".'
+)
 
 
 def conversation_fields(names: Collection[str]) -> list[str]:
@@ -113,21 +100,61 @@ def conversation_fields(names: Collection[str]) -> list[str]:
 
 
 def read_conversation(row: Mapping[str, Any], where: str) -> Conversation | DataError | None:
-    """The conversation of a row that fits a form. None if all its answers are blank."""
-    row = {name.strip().lower(): value for name, value in row.items()}
-    fitting = [needed for needed in FORMS if row.keys() >= set(needed)]
-    form = FORMS[next((needed for needed in fitting if row[needed[0]] is not None), fitting[0])]
+    """The conversation of a row that fits a form. None if all its answers are blank or marked not to be learned."""
     try:
-        context, rest = form(row)
-        if row.get("system") and all(message["role"] != "system" for message in context + rest):
-            context = [{"role": "system", "content": _string(row["system"], "system")}, *context]
+        return _read({name.strip().lower(): value for name, value in row.items()}, where)
     except DataError as error:
         return DataError(f"{where}: {error}.")
-    messages = context + rest
-    # A greeting that nothing comes before answers nothing.
-    answers = [n for n, message in enumerate(messages) if n >= max(1, len(context)) and message["role"] == "assistant"]
+
+
+def _read(row: dict[str, Any], where: str) -> Conversation | None:
+    if take_marks(row):
+        return None
+    fitting = [needed for needed in FORMS if row.keys() >= set(needed)]
+    filled = [needed for needed in fitting if not is_blank(row[needed[0]])]
+    context, rest = FORMS[(filled or fitting)[0]](row)
+    if not is_blank(row.get("system")) and all(message["role"] != "system" for message in context + rest):
+        system = [{"role": "system", "content": read_content(row.pop("system"), "system")}]
+    else:
+        system = []
+    messages = system + context + rest
+    _require_chosen_answer(row, messages)
+
+    # In a list of messages, a greeting before the user has spoken answers nothing.
+    roles = [message["role"] for message in messages]
+    first = len(system + context) if context else [*roles, "user"].index("user")
+    answers = [number for number in range(first, len(messages)) if roles[number] == "assistant"]
     if not answers:
-        return DataError(f"{where}: the conversation has no answer of the assistant.")
-    unlearned = [message.pop(UNLEARNED, None) is not None for message in messages]
-    answers = [n for n in answers if messages[n]["content"].strip() and not unlearned[n]]
-    return Conversation(messages, answers, where) if answers else None
+        raise DataError("the conversation has no answer of the assistant to a user")
+    unlearned = [message.pop(UNLEARNED, False) for message in messages]
+    answers = [number for number in answers if _says_something(messages[number]) and not unlearned[number]]
+    if not answers:
+        return None
+
+    conversation = Conversation(messages, answers, where, _template_fields(row))
+    if len(messages) > MAX_MESSAGES or len(conversation) > MAX_CHARACTERS:
+        raise DataError(
+            f"a conversation is over the limit of {MAX_CHARACTERS:,} characters or {MAX_MESSAGES:,} messages. Split it"
+        )
+    return conversation
+
+
+def _says_something(message: Message) -> bool:
+    return bool(message["content"].strip() or message.keys() & CALL_FIELDS)
+
+
+def _require_chosen_answer(row: dict[str, Any], messages: list[Message]) -> None:
+    """A row that also holds a preference pair must end with the pair's chosen answer."""
+    chosen = row.get("chosen")
+    if is_blank(chosen) or chosen is True or not messages:
+        return
+    last = messages[-1]
+    if last["role"] != "assistant" or last["content"] not in [chosen, *texts_in(parse_cell(chosen))]:
+        raise DataError(PREFERENCE_PAIRS.removesuffix("."))
+
+
+def _template_fields(row: dict[str, Any]) -> dict[str, Any]:
+    fields = {name: parse_cell(value) for name, value in row.items()}
+    if isinstance(fields.get("chat_template_kwargs"), dict):
+        fields |= fields.pop("chat_template_kwargs")
+    return {name: plain(value) for name, value in fields.items() if not is_blank(value)}

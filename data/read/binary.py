@@ -1,6 +1,7 @@
 """Readers of the binary formats: Parquet, Arrow, and files of token ids."""
 
 import io
+import json
 import shutil
 import struct
 import tempfile
@@ -8,16 +9,19 @@ from collections.abc import Iterable, Iterator
 from contextlib import ExitStack
 from itertools import chain, pairwise
 from pathlib import Path
-from typing import IO
+from typing import IO, Any
 
 import numpy as np
 
+from data.chat.values import EXACT_JSON
 from data.errors import DataError, first_line, say
 from data.read import records
-from data.read.records import DataFile, ReadSettings, Record, needed_fields, row_record, too_long
+from data.read.records import RULES, DataFile, ReadSettings, Record, fields_to_read, row_record, too_long
 
 GPT2_END_OF_TEXT = 50256
 SHARD_MAGIC, SHARD_VERSION, SHARD_HEADER_BYTES = 20240520, 1, 1024
+LLAMA_SHARD_MAGIC, LLAMA_SHARD_VERSION = 20240801, 7
+LLAMA_VOCABULARY, LLAMA_BEGIN_OF_TEXT = 128256, 128000
 SHARD_CHUNK_BYTES = 1 << 22
 LARGEST_VOCABULARY = 1 << 20
 MEGATRON_HEADER = struct.Struct("<9sQBQQ")  # magic, version, type, sequences, documents + 1
@@ -42,21 +46,44 @@ def read_columns(stream: IO[bytes], name: str, format: str, settings: ReadSettin
         try:
             if format == "parquet":
                 table = pq.ParquetFile(stream, buffer_size=1 << 20, pre_buffer=False)
-                fields = needed_fields(table.schema_arrow.names, settings.text_field, name)
+                fields = fields_to_read(table.schema_arrow.names, settings, name)
                 batches = table.iter_batches(batch_size=256, columns=fields, use_threads=False)
             else:
                 table = pa.ipc.open_file(stream) if is_arrow_file else pa.ipc.open_stream(stream)
-                fields = needed_fields(table.schema.names, settings.text_field, name)
+                fields = fields_to_read(table.schema.names, settings, name)
                 batches = map(table.get_batch, range(table.num_record_batches)) if is_arrow_file else table
             for batch in batches:
-                for values in zip(*(batch.column(field).to_pylist() for field in fields), strict=True):
+                columns = [_cells(batch.column(field), settings) for field in fields]
+                for cells in zip(*columns, strict=True):
                     row += 1
-                    cells = (
-                        cell.decode(errors="surrogateescape") if isinstance(cell, bytes) else cell for cell in values
-                    )
-                    yield row_record(dict(zip(fields, cells, strict=True)), settings.text_field, f"{name}, row {row}")
-        except (pa.ArrowException, UnicodeDecodeError) as error:
+                    named = dict(zip(fields, cells, strict=True))
+                    yield row_record(named, settings.text_field, f"{name}, row {row}", settings)
+        except (pa.ArrowException, UnicodeDecodeError, json.JSONDecodeError, RecursionError) as error:
             raise DataError(f"{name} is truncated, damaged or not {format}: {first_line(error)}") from error
+
+
+def _cells(column: Any, settings: ReadSettings) -> list[Any]:
+    cells = column.to_pylist()
+    if settings.rules > 2 and (column.type.num_fields or _is_json(column.type)):
+        keep_nulls = "." in settings.text_field  # a null text is skipped, where a missing one is an error
+        return [_as_saved(cell, column.type, keep_nulls) for cell in cells]
+    return [cell.decode(errors="surrogateescape") if isinstance(cell, bytes) else cell for cell in cells]
+
+
+def _is_json(kind: Any) -> bool:
+    return getattr(kind, "extension_name", None) == "arrow.json"
+
+
+def _as_saved(value: Any, kind: Any, keep_nulls: bool) -> Any:
+    """Undo what a table does to objects of unlike shapes: it makes them JSON, or fills their missing keys with null."""
+    if value is not None and _is_json(kind):
+        return EXACT_JSON.decode(value)
+    if isinstance(value, dict) and kind.num_fields:
+        present = [key for key, item in value.items() if keep_nulls or item is not None]
+        return {key: _as_saved(value[key], kind.field(key).type, keep_nulls) for key in present}
+    if isinstance(value, list) and hasattr(kind, "value_type"):
+        return [_as_saved(item, kind.value_type, keep_nulls) for item in value]
+    return value
 
 
 def read_shard(stream: io.BufferedReader, name: str) -> Iterator[np.ndarray]:
@@ -76,11 +103,28 @@ def read_shard(stream: io.BufferedReader, name: str) -> Iterator[np.ndarray]:
         raise DataError(f"{name} is truncated or damaged: it has {size // 2:,} tokens, its header says {expected:,}.")
 
 
+def is_llama_shard(head: bytes) -> bool:
+    return head.startswith(LLAMA_SHARD_MAGIC.to_bytes(4, "little"))
+
+
+def _read_llama_header(stream: IO[bytes], name: str, vocab_size: int) -> tuple[np.dtype, int]:
+    """The header is that of a GPT-2 shard with another magic, and the ids are uint32."""
+    header = stream.read(SHARD_HEADER_BYTES).ljust(SHARD_HEADER_BYTES, b"\0")
+    _, version, count = np.frombuffer(header, "<i4")[:3].tolist()
+    if version != LLAMA_SHARD_VERSION:
+        raise DataError(f"{name} is a Llama 3 shard of llm.c in version {version}. Only {LLAMA_SHARD_VERSION} is read.")
+    if vocab_size != LLAMA_VOCABULARY:
+        raise DataError(f"{name} holds Llama 3 tokens. Set data.tokenizer to Llama 3's tokenizer.")
+    return np.dtype("<u4"), count
+
+
 def megatron_index(name: str) -> str:
     return name[: -len(Path(name).suffix) or None] + ".idx"
 
 
-def read_ids(file: DataFile, vocab_size: int, end_of_text: int, indexed: bool) -> Iterator[np.ndarray]:
+def read_ids(
+    file: DataFile, vocab_size: int, end_of_text: int, indexed: bool, rules: int = RULES
+) -> Iterator[np.ndarray]:
     """The ids of an llm.c shard, a .npy, a Megatron .bin (`indexed`) or a file without a header, in chunks."""
     dtype, lengths = _read_index(file) if indexed else (None, None)
     with file.open() as stream:
@@ -93,6 +137,9 @@ def read_ids(file: DataFile, vocab_size: int, end_of_text: int, indexed: bool) -
         expected = None if lengths is None else int(lengths.sum())
         if head.startswith(np.lib.format.MAGIC_PREFIX):
             dtype, expected = _read_npy_header(stream, file.name)
+        is_llama = rules > 2 and is_llama_shard(head)
+        if is_llama:
+            dtype, expected = _read_llama_header(stream, file.name, vocab_size)
         dtype = dtype or _widest_type(head)
         ends = np.empty(0, int) if lengths is None else np.cumsum(lengths)
         size, largest, has_ends, finals = 0, 0, False, set()
@@ -103,6 +150,8 @@ def read_ids(file: DataFile, vocab_size: int, end_of_text: int, indexed: bool) -
                     f"{file.name}, read as {dtype.name}, holds the token {wrong[0]}, which does not fit a tokenizer of "
                     f"{vocab_size:,} tokens.\n{NAME_THE_TOKENIZER}"
                 )
+            if is_llama:  # llm.c opens each document with begin-of-text
+                ids = np.where(ids == LLAMA_BEGIN_OF_TEXT, end_of_text, ids)
             first, size = size // dtype.itemsize, size + len(chunk)
             largest, has_ends = max(largest, int(ids.max(initial=0))), has_ends or end_of_text in ids
             inside = ends[slice(*ends.searchsorted([first, first + len(ids)], side="right"))]

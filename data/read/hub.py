@@ -5,10 +5,11 @@ import re
 from collections.abc import Iterator
 from contextlib import contextmanager
 from dataclasses import replace
+from http import HTTPStatus
 from pathlib import Path
 from typing import Any
 
-from data.errors import DataError, check_choice, first_line
+from data.errors import DataError, check_choice, first_line, http_status
 from data.read.archives import is_archive
 from data.read.formats import READERS, format_of
 from data.read.records import ReadSettings, Record
@@ -83,6 +84,7 @@ class HubSource(Source):
             self.commit = commit or HfApi().dataset_info(self.repository, revision=revision).sha
             splits = load_dataset_builder(self.repository, self.subset, revision=self.commit).config.data_files
         except Exception as error:  # HTTP, offline and config errors share no base class
+            _refuse_if_rate_limited(error)
             reason = " ".join(str(error).split())[:400] if type(error) is ValueError else first_line(error)
             raise DataError(
                 f"{self.label} is not a local path, and the Hugging Face Hub did not give it:\n{reason}\n"
@@ -97,6 +99,14 @@ class HubSource(Source):
         for name in self.files:
             if self.format_of(name) in (None, "bin"):
                 raise DataError(f"{name} cannot be streamed. Download the data, and set data.path to its files.")
+
+
+def _refuse_if_rate_limited(error: Exception) -> None:
+    if http_status(error) == HTTPStatus.TOO_MANY_REQUESTS:
+        raise DataError(
+            "The Hugging Face Hub limits how many requests you may make, and has refused one (HTTP 429).\n"
+            "Run again in a few minutes to go on from where it stopped. `hf auth login` raises the limit."
+        ) from error
 
 
 class _RemoteFile(io.RawIOBase):
@@ -114,6 +124,7 @@ class _RemoteFile(io.RawIOBase):
         try:
             yield
         except Exception as error:
+            _refuse_if_rate_limited(error)
             raise DataError(
                 f"The download of {self.url} failed: {first_line(error)}\nRun again to go on from where it stopped."
             ) from error

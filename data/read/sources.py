@@ -9,10 +9,11 @@ from abc import ABC, abstractmethod
 from collections.abc import Callable, Iterator
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import contextmanager, suppress
+from dataclasses import replace
 from itertools import accumulate, islice
 from operator import methodcaller
 from pathlib import Path
-from typing import Any
+from typing import Any, Self
 
 import numpy as np
 from rich.filesize import decimal
@@ -20,7 +21,7 @@ from rich.filesize import decimal
 from data.cache import ADVICE, Memo, cache_folder, stamp
 from data.errors import DataError, check_choice, first_line, say
 from data.read import records
-from data.read.binary import GPT2_END_OF_TEXT, megatron_index, split_documents
+from data.read.binary import GPT2_END_OF_TEXT, is_llama_shard, megatron_index, split_documents
 from data.read.files import Listing, refuse_pointer
 from data.read.formats import READERS, format_of, open_text, suffix_of
 from data.read.records import DataFile, ReadSettings, Record, too_long
@@ -88,7 +89,24 @@ class Source(ABC):
         return self.settings.format or format_of(name)
 
     def reading_key(self) -> dict[str, Any]:
-        return {key: getattr(self.settings, key) for key in ("text_field", "text_unit", "encoding", "on_error")}
+        key = {name: getattr(self.settings, name) for name in ("text_field", "text_unit", "encoding", "on_error")}
+        if self.settings.seeks_conversations and self.has_rows():
+            key["prefer_conversations"] = self.settings.prefer_conversations
+        return key
+
+    def has_rows(self) -> bool:
+        """Whether its files have fields, so that they can hold conversations."""
+        return self.streamed or not set(map(self.format_of, self.files)) <= {"text", "bin"}
+
+    def under_rules(self, rules: int) -> Self:
+        """The same files, to be read in the way of an earlier release."""
+        source = copy.copy(self)
+        source.settings = replace(self.settings, rules=rules)
+        return source
+
+    def records_of(self, name: str) -> Iterator[Record]:
+        """The rows of one file, without moving the cursor."""
+        return READERS[str(self.format_of(name))].read(DataFile(name, self._open), self.settings)
 
     def _file(self, number: int) -> DataFile:
         self.file_at_hand = number
@@ -106,7 +124,8 @@ class Source(ABC):
 
     def _ids(self) -> Iterator[np.ndarray]:
         for number, name in enumerate(self.files):
-            yield from READERS["bin"].read(self._file(number), *self.vocabulary, indexed=bool(self._index_of(name)))
+            indexed = bool(self._index_of(name))
+            yield from READERS["bin"].read(self._file(number), *self.vocabulary, indexed, self.settings.rules)
 
     def _index_of(self, name: str) -> str | None:
         return None
@@ -139,7 +158,9 @@ class LocalSource(Source):
     ) -> None:
         check_choice("format", settings.format, (None, *READERS))
         self.label = pattern or "the built-in corpus"
-        self.settings = settings = settings if pattern else ReadSettings()
+        if not pattern:
+            settings = ReadSettings(prefer_conversations=settings.prefer_conversations)
+        self.settings = settings
         path = Path(pattern or BUILT_IN)
         self.name = re.split(r"[.*?\[]", path.name)[0] or path.resolve().parent.name
         self.beside: LocalSource | None = None
@@ -266,12 +287,19 @@ class LocalSource(Source):
                 digest.update(bytes.fromhex(known[path][1]))
             if name in self.listing.members:
                 digest.update(self.listing.members[name][1].name.encode(errors="surrogateescape") + b"\0")
-        revised = self.settings.rules > 1 and any(entry[2] for entry in known.values())
         key = {"content": digest.hexdigest(), "formats": self.formats} | self.reading_key()
-        return key | {"rules": self.settings.rules} if revised else key
+        if self.settings.rules > 2 and self.pretokenized and any(map(self._is_llama_shard, self.files)):
+            key["rules"] = 3
+        elif self.settings.rules > 1 and any(entry[2] for entry in known.values()):
+            key["rules"] = 2
+        return key
+
+    def _is_llama_shard(self, name: str) -> bool:
+        with self._open(name) as stream:
+            return is_llama_shard(stream.peek(4))
 
     def _survey(self, cache_dir: Path) -> dict[str, list[Any]]:
-        """Each file's stamp, its hash, and whether the rules matter to it. It is read again only with a new stamp."""
+        """Each file's stamp, its hash, and whether rules 1 and 2 differ on it. Only a new stamp has it read again."""
         root = self.listing.root
         memo = Memo(cache_dir, str(root.absolute()), self.settings.format, self.settings.encoding)
         known, place = memo.read() or {}, methodcaller("removeprefix", f"{root}/")

@@ -9,12 +9,14 @@ from itertools import groupby, islice
 from typing import IO, Any
 
 from data.chat.conversations import conversation_fields
+from data.chat.values import EXACT_JSON
 from data.errors import DataError, first_line, say_once
 from data.read import records
 from data.read.records import (
     ReadSettings,
     Record,
     as_record,
+    fields_to_read,
     matching_fields,
     needed_fields,
     not_text,
@@ -24,7 +26,7 @@ from data.read.records import (
 from data.read.streams import READ_ERRORS
 
 CHUNK_CHARACTERS = 1 << 20
-# Numbers are never used, and Python refuses to parse very long ones. Raw tabs inside strings are let through.
+# Under data.rules 1 and 2 a number is never text, and Python refuses to parse very long ones as integers.
 JSON = json.JSONDecoder(strict=False, parse_int=float)
 END_OF_TEXT = "<|endoftext|>"
 NOT_SPACE = re.compile(r"\S")
@@ -80,35 +82,41 @@ def read_json(file: TextFile, settings: ReadSettings) -> Iterator[Record]:
     while (head := file.read(CHUNK_CHARACTERS, one_line=True)).isspace():
         file.line += 1
     if head.lstrip().startswith("[") or (head.rstrip().endswith(("{", "[")) and head.endswith("\n")):
-        yield from _JsonValues(file, head).records(settings.text_field)
+        yield from _JsonValues(file, head, settings).records()
         return
+    decoder = _decoder(settings)
     for line in file.lines(head):
         if len(line) > records.MAX_DOCUMENT_BYTES:
             yield too_long(file.where)
         elif line.strip():
             try:
-                row = JSON.decode(line)
+                row = decoder.decode(line)
             except (ValueError, RecursionError) as error:
                 yield DataError(f"{file.where}: broken JSON ({getattr(error, 'msg', 'nested too deeply')}).")
             else:
-                yield row_record(row, settings.text_field, file.where)
+                yield row_record(row, settings.text_field, file.where, settings)
+
+
+def _decoder(settings: ReadSettings) -> json.JSONDecoder:
+    return EXACT_JSON if settings.rules > 2 else JSON
 
 
 class _JsonValues:
     """Walks JSON that is not laid out by lines, a value at a time. Broken syntax here cannot be skipped."""
 
-    def __init__(self, file: TextFile, head: str) -> None:
-        self.file, self.buffer, self.at = file, head, 0
+    def __init__(self, file: TextFile, head: str, settings: ReadSettings) -> None:
+        self.file, self.settings = file, settings
+        self.buffer, self.at = head, 0
         file.line += 1
 
-    def records(self, field: str) -> Iterator[Record]:
+    def records(self) -> Iterator[Record]:
         while first := self._peek():
             if first != "[":
-                yield self._record(field)
+                yield self._record()
                 continue
             self.at += 1
             while self._peek() != "]":
-                yield self._record(field)
+                yield self._record()
                 if self._peek() == ",":
                     self.at += 1
                 elif self._peek() != "]":
@@ -136,11 +144,11 @@ class _JsonValues:
         self._advance(match.start())
         return match.group()
 
-    def _record(self, field: str) -> Record:
+    def _record(self) -> Record:
         self._peek()
         while True:
             try:
-                row, end = JSON.raw_decode(self.buffer, self.at)
+                row, end = _decoder(self.settings).raw_decode(self.buffer, self.at)
             except RecursionError:
                 raise DataError(f"{self.file.where}: broken JSON (nested too deeply).") from None
             except json.JSONDecodeError as error:
@@ -149,7 +157,7 @@ class _JsonValues:
                 if not (cut_by_buffer and self._refill()):
                     raise DataError(f"{self.file.name}, line {line}: broken JSON ({error.msg}).") from None
             else:
-                record = row_record(row, field, self.file.where)
+                record = row_record(row, self.settings.text_field, self.file.where, self.settings)
                 self._advance(end)
                 return record
 
@@ -168,7 +176,7 @@ def _read_header(
         delimiters, header = declared[1], next(lines, "")
     names, delimiter = _split_header(header, delimiters, settings.text_field)
     try:
-        needed_fields(names, settings.text_field, file.where)
+        needed_fields(names, settings.text_field, file.where, settings.rules)
     except DataError:
         for line in islice(lines, 20):
             if _is_header(_split_header(line, delimiters, settings.text_field)[0], settings.text_field):
@@ -218,7 +226,8 @@ def read_table(file: TextFile, settings: ReadSettings, usual_delimiter: str, quo
     if (header := _read_header(file, settings, usual_delimiter)) is None:
         return
     names, delimiter, lines = header
-    columns = {name: names.index(name) for name in needed_fields(names, settings.text_field, file.where)}
+    columns = {name: names.index(name) for name in fields_to_read(names, settings, file.where)}
+    last_needed = max(map(names.index, needed_fields(names, settings.text_field, file.where, settings.rules)))
     spaced = len(names) > 1 and all(name.startswith(" ") for name in names[1:])  # "id, text": typed by hand
     quoting: Any = csv.QUOTE_MINIMAL if quoted else csv.QUOTE_NONE
     rows = csv.reader(lines, delimiter=delimiter, skipinitialspace=spaced, strict=True, quoting=quoting)
@@ -244,12 +253,13 @@ def read_table(file: TextFile, settings: ReadSettings, usual_delimiter: str, quo
         if not "".join(row).strip():
             if len(row) > 1 or row == [""]:  # empty cells are counted; a blank line is no row at all
                 yield None
-        elif len(row) <= max(columns.values()) or any(row[len(names) :]):
+        elif len(row) <= last_needed or any(row[len(names) :]):
             yield DataError(
                 f"{where}: {len(row)} cells under a header of {len(names)}. Quote cells with {delimiter!r}."
             )
         elif row != names or len(names) == 1:  # files joined with `cat` repeat their header
-            yield row_record({name: row[at] for name, at in columns.items()}, settings.text_field, where)
+            cells = {name: row[at] for name, at in columns.items() if at < len(row)}
+            yield row_record(cells, settings.text_field, where, settings)
 
 
 def _within_limit(lines: Iterator[str], file: TextFile) -> Iterator[str]:

@@ -1,9 +1,8 @@
 """Tokenizing a source into its store: once, resumably, and safely beside other processes."""
 
-import json
 import os
 import shutil
-from collections import deque
+from collections import Counter, deque
 from collections.abc import Callable, Iterator
 from contextlib import closing
 from dataclasses import dataclass, field
@@ -14,8 +13,10 @@ from typing import Any
 import numpy as np
 from rich.filesize import decimal
 
+from data.cache import Memo, key_of, locked, writing_to
 from data.cache import cache_folder as cache_folder
-from data.cache import key_of, locked, writing_to
+from data.chat import earlier
+from data.chat.answers import find_answers
 from data.chat.conversations import Conversation
 from data.errors import DataError, say
 from data.meter import Meter
@@ -25,6 +26,8 @@ from data.tokenizer.encoding import ByteTokenizer, SubwordTokenizer, Tokenizer, 
 from data.tokenizer.workers import CORES, Encoded, Workers, encode_texts, hashes_of
 
 BATCH_CHARACTERS = 1 << 21
+CHAT_BATCH_CHARACTERS = 1 << 19  # their tokens come with offsets, which take much memory
+MAX_WARNINGS = 20
 BATCH_ROWS = 1 << 14
 SHARD_TOKENS = 1 << 23  # the most work that a kill can cost, give or take a batch
 BATCHES_BEFORE_WORKERS = 2  # less text is done before they would have started
@@ -33,7 +36,10 @@ BATCHES_BEFORE_WORKERS = 2  # less text is done before they would have started
 def store_folders(source: Source, tokenizer: Tokenizer, cache_dir: Path) -> tuple[Path, Path]:
     """Where the source's store is if it holds texts, and where if it holds conversations."""
     key = [source.key(cache_dir), tokenizer.fingerprint]
-    return cache_dir / "tokens" / key_of(key), cache_dir / "tokens" / key_of([*key, _chat_key(tokenizer)])
+    chat_key = [*key, _chat_key(tokenizer)]
+    if source.settings.rules > 2:
+        chat_key.append({"rules": 3})
+    return cache_dir / "tokens" / key_of(key), cache_dir / "tokens" / key_of(chat_key)
 
 
 def _chat_key(tokenizer: Tokenizer) -> Any:
@@ -51,8 +57,10 @@ def prepare_store(source: Source, tokenizer: Tokenizer, cache_dir: Path, targets
     with writing_to(cache_dir):
         folder, for_chat = store_folders(source, tokenizer, cache_dir)
         dtype = "<u2" if tokenizer.vocab_size <= 1 << 16 else "<u4"
-        if not read_manifest(folder) and (read_manifest(for_chat) or _holds_conversations(source)):
-            folder, dtype = for_chat, CONVERSATIONS
+        if not read_manifest(folder):
+            for_chat = _earlier_store(source, tokenizer, cache_dir, for_chat) or for_chat
+            if read_manifest(for_chat) or _holds_conversations(source):
+                folder, dtype = for_chat, CONVERSATIONS
         manifest = read_manifest(folder)
         if manifest is None or not _suffices(manifest, targets):
             with locked(folder):
@@ -60,6 +68,38 @@ def prepare_store(source: Source, tokenizer: Tokenizer, cache_dir: Path, targets
                 if not _suffices(manifest, targets):
                     _Builder(source, tokenizer, StoreWriter(folder, manifest), targets).run()
         return TokenStore(folder, manifest)
+
+
+def _earlier_store(source: Source, tokenizer: Tokenizer, cache_dir: Path, wanted: Path) -> Path | None:
+    """The conversations' store from data.rules 2, if today's rules would write the same one to `wanted`."""
+    if source.settings.rules < 3 or source.streamed or read_manifest(wanted):
+        return None
+    before = source.under_rules(2)
+    _, folder = store_folders(before, tokenizer, cache_dir)
+    manifest = read_manifest(folder)
+    if manifest is None or not manifest.finished:
+        return None
+    memo = Memo(cache_dir, folder.name, wanted.name)
+    if not memo.read():
+        if not _rendered_alike(before, source, tokenizer):
+            return None
+        memo.write(True)
+    return folder
+
+
+def _rendered_alike(before: Source, now: Source, tokenizer: Tokenizer) -> bool:
+    from data.chat.template import Chat
+
+    chat = Chat(tokenizer)
+    for name in now.files:
+        for old, new in zip(before.records_of(name), now.records_of(name), strict=False):
+            if isinstance(old, Conversation) and isinstance(new, Conversation):
+                is_same_text = chat.with_answers(old, earlier.find_answers) == chat.with_answers(new)
+                if not is_same_text or old.identity() != new.identity():
+                    return False
+            elif type(old) is not type(new):
+                return False
+    return True
 
 
 def verify_store(store: TokenStore) -> None:
@@ -73,7 +113,7 @@ def verify_store(store: TokenStore) -> None:
 
 def _holds_conversations(source: Source) -> bool:
     """The first document decides."""
-    if source.pretokenized or (not source.streamed and {*map(source.format_of, source.files)} == {"text"}):
+    if not source.has_rows():
         return False
     with closing(source.read()) as records:  # type: ignore[type-var]
         for record in records:
@@ -86,7 +126,7 @@ def _holds_conversations(source: Source) -> bool:
 
 def content_hash(document: str | np.ndarray | Conversation) -> int:
     """Its hash in a store's index."""
-    text = json.dumps(document.messages) if isinstance(document, Conversation) else document
+    text = document.identity() if isinstance(document, Conversation) else document
     return hashes_of([text.encode() if isinstance(text, str) else text])[0]
 
 
@@ -103,6 +143,7 @@ class _Batch:
     documents: list[Any] = field(default_factory=list)  # texts, conversations, or tokens from a pre-tokenized source
     empty_rows: int = 0
     bad_rows: list[str] = field(default_factory=list)
+    left_out: Counter[str] = field(default_factory=Counter)
     cursor: Any = None
     longest: tuple[int, int] = 0, 0  # that document's length, and its file
 
@@ -161,8 +202,9 @@ class _Builder:
 
     def _batches(self) -> Iterator[_Batch]:
         batch, size, rows = _Batch(), 0, 0
-        # Smaller batches for a small budget, so that it is not overshot by much.
-        most = min(BATCH_CHARACTERS, self.targets // 8) if self.targets else BATCH_CHARACTERS
+        most = CHAT_BATCH_CHARACTERS if self.chat else BATCH_CHARACTERS
+        if self.targets:  # so that a small budget is not overshot by much
+            most = min(most, self.targets // 8)
         for record in self.source.read(self.manifest.cursor):
             rows += 1
             if record is None:
@@ -195,15 +237,17 @@ class _Builder:
             return batch.documents, [*map(self.tokenizer.count_bytes, batch.documents)], hashes_of(batch.documents)
         if not self.chat:
             return encode_texts(self.tokenizer, batch.documents)
-        tokens, sizes, hashes = [], [], []
-        for conversation, ids in zip(batch.documents, self.chat.encode_answers(batch.documents), strict=True):
-            if isinstance(ids, DataError):
-                self._skip(batch, ids)
+        find = find_answers if self.source.settings.rules > 2 else earlier.find_answers
+        kept, hashes = [], []
+        for conversation in batch.documents:
+            rendered = self.chat.with_answers(conversation, find)
+            if isinstance(rendered, DataError):
+                self._skip(batch, rendered)
                 continue
-            tokens.append(ids)
-            sizes.append(sum(len(conversation.messages[number]["content"].encode()) for number in conversation.answers))
+            kept.append(rendered)
             hashes.append(content_hash(conversation))
-        return tokens, sizes, hashes
+            batch.left_out.update(sorted(rendered.left_out))
+        return self.chat.encode_rendered(kept), [rendered.answer_bytes for rendered in kept], hashes
 
     def _store(self, batch: _Batch, tokens: list[np.ndarray], sizes: list[int], hashes: list[int]) -> None:
         manifest = self.manifest
@@ -211,6 +255,7 @@ class _Builder:
         manifest.empty_rows += batch.empty_rows
         manifest.bad_rows += len(batch.bad_rows)
         manifest.first_bad_row = manifest.first_bad_row or next(iter(batch.bad_rows), None)
+        manifest.left_out = dict((Counter(manifest.left_out) + batch.left_out).most_common(MAX_WARNINGS))
         manifest.cursor = batch.cursor
         if manifest.tokens - self.committed >= SHARD_TOKENS or self.source.streamed:  # a stream may stop anywhere
             self._commit()
@@ -234,6 +279,7 @@ class _Builder:
 
 
 def skipped_note(manifest: Manifest) -> str:
-    empty = f"; skipped {manifest.empty_rows:,} empty" if manifest.empty_rows else ""
+    kind = "empty or marked not to be learned" if manifest.dtype == CONVERSATIONS else "empty"
+    empty = f"; skipped {manifest.empty_rows:,} {kind}" if manifest.empty_rows else ""
     bad = f"; skipped {manifest.bad_rows:,} bad, the first at {manifest.first_bad_row}" if manifest.bad_rows else ""
     return empty + bad.removesuffix(".")

@@ -3,8 +3,8 @@
     tokens.bin      every document's tokens, each followed by end-of-text; uint16, or uint32 for larger vocabularies.
                     Conversations are int32, and a token that is not learned is written as ~id, below 0.
     index.bin       a record per document: its tokens (without end-of-text), its UTF-8 bytes and a hash of its text
-    *.crc           a uint32 checksum for each block of those two; the first stores of this format have none
     manifest.json   how much of the two is valid, and whether the source was read to its end
+    *.crc           a uint32 checksum for each block of the two, and one for a finished manifest; early stores lack them
 
 The data files only grow. The manifest is replaced after they reach the disk, so it never claims too much.
 """
@@ -12,7 +12,8 @@ The data files only grow. The manifest is replaced after they reach the disk, so
 import hashlib
 import json
 import os
-from dataclasses import asdict, dataclass, replace
+import zlib
+from dataclasses import asdict, dataclass, field, replace
 from pathlib import Path
 from typing import Any
 
@@ -43,6 +44,7 @@ class Manifest:
     cursor: Any = None  # where reading goes on
     finished: bool = False
     sha256: str | None = None  # of tokens.bin, once finished
+    left_out: dict[str, int] = field(default_factory=dict)  # what the template dropped, in how many conversations
 
     def file_sizes(self) -> dict[str, int]:
         return {
@@ -54,19 +56,28 @@ class Manifest:
 def read_manifest(folder: Path) -> Manifest | None:
     """The manifest, checked against the files, or None if the folder has none yet."""
     try:
-        fields = json.loads((folder / "manifest.json").read_bytes())
+        content = (folder / "manifest.json").read_bytes()
+        fields = json.loads(content)
         newer = fields["format_version"] > FORMAT_VERSION
         manifest = None if newer else Manifest(**fields)
+        sizes = manifest.file_sizes() if manifest else {}
     except FileNotFoundError:
         return None
-    except (ValueError, TypeError, KeyError) as error:
+    except (ValueError, TypeError, KeyError, SyntaxError) as error:
         raise damaged(folder) from error
     if manifest is None:
         raise DataError(f"The token store {folder} is from a newer Capstan. Upgrade, or choose another cache_dir.")
-    for name, size in manifest.file_sizes().items():
+    checksum = folder / "manifest.crc"
+    if manifest.finished and checksum.is_file() and checksum.read_bytes() != _checksum(content).encode():
+        raise damaged(folder)
+    for name, size in sizes.items():
         if not (folder / name).is_file() or (folder / name).stat().st_size < size:
             raise damaged(folder)
     return manifest
+
+
+def _checksum(content: bytes) -> str:
+    return f"{zlib.crc32(content):08x}\n"
 
 
 class TokenStore:
@@ -86,7 +97,9 @@ class TokenStore:
         self.conversations = manifest.dtype == CONVERSATIONS
         self.checksums = Checksums(folder / "tokens.bin", self.tokens, manifest.finished)
         Checksums(folder / "index.bin", self.index, manifest.finished).check()
-        if self.index["tokens"].sum(dtype=np.int64) != manifest.tokens:
+        # An unfinished or early manifest has no checksum, but it must agree with the files.
+        counted = self.index["tokens"].sum(dtype=np.int64), self.index["bytes"].sum(dtype=np.int64)
+        if counted != (manifest.tokens, manifest.bytes) or self.tokens[-1] != manifest.end_of_text:
             raise damaged(folder)
         if self.tokens.nbytes <= CHECK_AT_ONCE_BYTES:
             self.verify()
@@ -205,4 +218,11 @@ class StoreWriter:
             with (self.folder / "tokens.bin").open("rb") as tokens:
                 self.manifest.sha256 = hashlib.file_digest(tokens, "sha256").hexdigest()
             self.manifest.finished = True
-        write_atomically(self.folder / "manifest.json", json.dumps(asdict(self.manifest), indent=1) + "\n")
+        fields = asdict(self.manifest)
+        if not fields["left_out"]:
+            # Earlier releases share the stores of texts, and refuse a field that they do not know.
+            del fields["left_out"]
+        content = json.dumps(fields, indent=1) + "\n"
+        if self.manifest.finished:
+            write_atomically(self.folder / "manifest.crc", _checksum(content.encode()))
+        write_atomically(self.folder / "manifest.json", content)

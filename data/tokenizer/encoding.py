@@ -14,7 +14,14 @@ import tokenizers
 
 from data.errors import DataError, first_line
 from data.tokenizer.files import END_OF_TEXT_NAMES as END_OF_TEXT_NAMES
-from data.tokenizer.files import ask_for_end_of_text, download, find_end_of_text, local_tokenizer, read_config
+from data.tokenizer.files import (
+    apply_side_files,
+    ask_for_end_of_text,
+    download,
+    find_end_of_text,
+    local_tokenizer,
+    read_config,
+)
 from data.tokenizer.word_cache import WordCache, splits_at_words
 
 # The library needs over 100 bytes of memory a character, so long texts reach it in pieces.
@@ -246,8 +253,11 @@ class SubwordTokenizer(Tokenizer):
         return {"kind": "json", "json": self.backend.to_str(), "end_of_text": self.end_of_text} | self.chat_state()
 
 
-def load_tokenizer(name: str, end_of_text: str | None = None) -> Tokenizer:
-    """`name` is `bytes`, a `tokenizer.json`, a folder that holds one, or a model on the Hugging Face Hub."""
+def load_tokenizer(name: str, end_of_text: str | None = None, side_files: bool = True) -> Tokenizer:
+    """`name` is `bytes`, a `tokenizer.json`, a folder that holds one, or a model on the Hugging Face Hub.
+
+    Without `side_files` only the special tokens' roles and the template come from beside it, as under data.rules 2.
+    """
     if name == "bytes":
         return ByteTokenizer()
     file = local_tokenizer(name) or download(name)
@@ -255,7 +265,9 @@ def load_tokenizer(name: str, end_of_text: str | None = None) -> Tokenizer:
         backend = tokenizers.Tokenizer.from_str(file.read_text("utf-8-sig"))
     except Exception as error:  # the library raises nothing narrower
         raise DataError(f"data.tokenizer: {file} is not a tokenizer.json ({first_line(error)}).") from error
-    special, template = read_config(file)
+    special, template = read_config(file, side_files)
+    if side_files:
+        apply_side_files(backend, file, special, template)
     token = end_of_text if end_of_text is not None else special.get("eos_token") or find_end_of_text(backend, file)
     token_id = backend.token_to_id(str(token))
     if token_id is None:

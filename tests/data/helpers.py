@@ -2,6 +2,9 @@
 
 import json
 import random
+from itertools import groupby
+
+import numpy as np
 
 from data.corpus import Corpus
 
@@ -16,6 +19,27 @@ def prose(count, seed=0, longest=40):
 
 def jsonl(texts, field="text"):
     return "".join(json.dumps({field: text}, ensure_ascii=False) + "\n" for text in texts)
+
+
+def lines(rows):
+    return "".join(json.dumps(row) + "\n" for row in rows)
+
+
+def turns(*texts):
+    return [{"role": ("user", "assistant")[n % 2], "content": text} for n, text in enumerate(texts)]
+
+
+def learned_view(corpus):
+    """Each conversation's text, with what is learned between « and », and | for end-of-text."""
+    store = corpus.stores()[0]
+    views = []
+    for tokens in np.split(store.tokens, np.cumsum(store.index["tokens"].astype(int) + 1))[:-1]:
+        view = ""
+        for is_learned, run in groupby(tokens[:-1].tolist(), lambda token: token >= 0):
+            text = corpus.tokenizer.decode([max(token, ~token) for token in run])
+            view += f"«{text}»" if is_learned else text
+        views.append(view.replace("<|endoftext|>", "|").removeprefix("|"))
+    return views
 
 
 def write(path, content):

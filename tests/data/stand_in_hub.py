@@ -8,7 +8,7 @@ import sys
 import threading
 import time
 from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
-from urllib.parse import unquote, urlsplit
+from urllib.parse import parse_qsl, unquote, urlencode, urlsplit
 
 
 class StandInHub(ThreadingHTTPServer):
@@ -19,6 +19,8 @@ class StandInHub(ThreadingHTTPServer):
         self.requests = []  # (method, path)
         self.gated = set()  # repositories that want a login
         self.drops = {}  # file -> how many more of its downloads break off half way
+        self.limits = {}  # part of a path -> how many more requests for it get 429
+        self.page_size = 1000  # entries in one page of a listing
         threading.Thread(target=self.serve_forever, daemon=True).start()
 
     def publish(self, repository, files, branch="main"):
@@ -42,11 +44,22 @@ class Handler(BaseHTTPRequestHandler):
         if self.command != "HEAD":
             self.wfile.write(body[: len(body) // 2] if drop else body)
 
+    def reply_in_pages(self, url, entries):
+        query = dict(parse_qsl(url.query))
+        start = int(query.get("cursor", 0))
+        end = start + self.server.page_size
+        following = f"{self.server.url}{url.path}?{urlencode(query | {'cursor': end})}"
+        self.reply(200, entries[start:end], {"Link": f'<{following}>; rel="next"'} if end < len(entries) else {})
+
     def respond(self):
         url, hub = urlsplit(self.path), self.server
         hub.requests.append((self.command, url.path))
         route = r"(?:/api)?(?:/datasets)?/([^/]+/[^/]+)(?:/(revision|tree|resolve|paths-info)/([^/]+)/?(.*))?"
         repository, action, revision, path = re.fullmatch(route, unquote(url.path)).groups()
+        for part, count in hub.limits.items():
+            if count and part in url.path:
+                hub.limits[part] -= 1
+                return self.reply(429, headers={"RateLimit": '"api";r=0;t=1', "Retry-After": 1})
         if repository in hub.gated:
             return self.reply(401, headers={"X-Error-Code": "GatedRepo"})
         if (repository, revision or "main") not in hub.revisions:
@@ -60,7 +73,7 @@ class Handler(BaseHTTPRequestHandler):
         if action == "tree":
             deep = "recursive=true" in url.query.lower()
             inside = [e for e in entries if e["path"].rpartition("/")[0] == path or (deep and not path)]
-            return self.reply(200, inside) if inside else self.reply(404, headers=missing)
+            return self.reply_in_pages(url, inside) if inside else self.reply(404, headers=missing)
         if action == "paths-info":
             asked = unquote(self.rfile.read(int(self.headers["Content-Length"])).decode())
             return self.reply(200, [entry for entry in entries if f"paths={entry['path']}&" in asked + "&"])
@@ -91,6 +104,12 @@ def point_client_at(url, home):
             assert f"http://{arguments[0]}:{arguments[1]}" == url
 
     sys.addaudithook(only_the_stand_in)
+
+
+def fetch(repository, file):
+    from huggingface_hub import hf_hub_download
+
+    hf_hub_download(repository, file)
 
 
 def prepare(settings):

@@ -1,4 +1,4 @@
-"""Conversations: their four forms, their tokens, and what of them is learned."""
+"""Conversations: their forms, their tokens, and what of them is learned."""
 
 import csv
 import io
@@ -14,14 +14,10 @@ from data import DataError, TextDataModule, Tokenizer, load_tokenizer
 from data.chat.conversations import Conversation, read_conversation
 from data.chat.template import BUILT_IN_TEMPLATE, Chat
 from data.corpus import Corpus
-from tests.data.helpers import jsonl, prose, store_of, write
+from tests.data.helpers import jsonl, lines, prose, store_of, turns, write
 
 TURNS = "{% for m in messages %}<|start|>{{ m.role }}\n{{ m.content }}<|end|>\n{% endfor %}"
 OPENING = "{% if add_generation_prompt %}<|start|>assistant\n{% endif %}"
-
-
-def turns(*texts):
-    return [{"role": ("user", "assistant")[n % 2], "content": text} for n, text in enumerate(texts)]
 
 
 FORMS = {
@@ -30,10 +26,6 @@ FORMS = {
     "alpaca": lambda q, a: {"instruction": q, "input": "", "output": a},
     "sharegpt": lambda q, a: {"conversations": [{"from": "human", "value": q}, {"from": "gpt", "value": a}]},
 }
-
-
-def lines(rows):
-    return "".join(json.dumps(row) + "\n" for row in rows)
 
 
 @pytest.fixture
@@ -158,7 +150,7 @@ def test_templates_that_cannot_work_are_refused(folder, template, message):
         ({"messages": turns("a")}, "no answer"),
         ({"messages": [{"role": "narrator", "content": "a"}]}, "message 1 has the role 'narrator'"),
         ({"messages": turns("a", None)}, "content of message 2 is missing"),
-        ({"prompt": "a", "completion": 7}, "completion is missing, or is not text"),
+        ({"prompt": "a", "completion": True}, "completion is missing, or is not text"),
         ({"prompt": "a", "completion": "\ud800"}, "not valid text"),
         ({"prompt": "a", "completion": "b", "system": "c"}, "refuses these messages: No system"),
         ({"text": "a"}, "texts and conversations"),

@@ -151,7 +151,7 @@ def test_epochs_give_the_steps_and_many_draw_a_warning(tmp_path, cache):
     assert [module.steps_for(epochs) for epochs in (1, 2.5, 0.001)] == [10, 25, 1]
     assert module.describe(40)["epochs"] == "4.00"
     assert module.describe(2400)["epochs"].startswith("240.00 (warning")
-    with pytest.raises(DataError, match="epochs=0 must be"):
+    with pytest.raises(DataError, match="epochs must be a number above 0"):
         module.steps_for(0)
 
 

@@ -12,7 +12,7 @@ import pytest
 
 from data import DataError, load_tokenizer
 from tests.data.helpers import jsonl, prose, write
-from tests.data.stand_in_hub import StandInHub, point_client_at, prepare, sides
+from tests.data.stand_in_hub import StandInHub, fetch, point_client_at, prepare, sides
 
 SHARDS = [prose(60, seed, longest=400) for seed in range(10)]  # about 60 kB each
 TEXTS = [text for shard in SHARDS for text in shard]
@@ -53,6 +53,8 @@ def hub(served):
     hub.publish("lab/corpus", dataset(SHARDS))
     hub.requests.clear()
     hub.drops.clear()
+    hub.limits.clear()
+    hub.page_size = 1000
     return hub
 
 
@@ -168,3 +170,51 @@ def test_a_mixture_trains_on_nothing_that_a_stream_holds_out_at_any_budget(hub, 
 def test_a_mirror_may_answer_for_the_optional_files_with_a_plain_404(hub, served, bpe_file):
     hub.publish("mirror/model", {"tokenizer.json": Path(bpe_file).read_bytes()})
     assert served[1](load_tokenizer, "mirror/model").fingerprint == load_tokenizer(bpe_file).fingerprint
+    hub.requests.clear()
+    served[1](load_tokenizer, "mirror/model")
+    assert hub.requests == []
+
+
+def test_a_listing_in_pages_gives_every_file(hub, run):
+    hub.page_size = 3
+    hub.publish("lab/paged", dataset(SHARDS))
+    assert run(path="lab/paged:web")["stored"] == TEXTS
+    assert sum("/tree/" in path for _, path in hub.requests) >= 4
+
+
+@pytest.mark.parametrize("part", ["/tree/", "3.parquet"])
+def test_a_rate_limit_is_waited_out(hub, run, part):
+    name = f"lab/limited{len(part)}"  # the client remembers the listings that it has seen
+    hub.publish(name, dataset(SHARDS))
+    hub.limits[part] = 2
+    assert run(path=f"{name}:web")["stored"] == TEXTS
+    assert hub.limits[part] == 0
+
+
+@pytest.mark.parametrize("part", ["/api/datasets/", "7.parquet"])
+def test_a_rate_limit_that_lasts_is_named_and_loses_nothing(hub, run, part):
+    hub.limits[part] = 10**6
+    with pytest.raises(DataError, match=r"(?s)429.*Run again"):
+        run(total_tokens=500_000)
+    hub.limits.clear()
+    had_begun = "0.parquet" in hub.downloads()
+    hub.requests.clear()
+    assert run()["stored"] == TEXTS
+    assert ("0.parquet" in hub.downloads()) != had_begun
+
+
+def test_a_cache_with_only_the_tokenizer_json_gets_the_files_beside_it(hub, served, bpe_file):
+    files = {
+        "tokenizer.json": Path(bpe_file).read_bytes(),
+        "special_tokens_map.json": b'{"eos_token": "!"}',
+        "chat_template.jinja": b"{{ messages }}",
+    }
+    hub.publish("lab/half", files)
+    served[1](fetch, "lab/half", "tokenizer.json")
+    hub.publish("lab/half", files | {"chat_template.jinja": b"of a later commit"})
+    hub.gated.add("lab/half")
+    with pytest.raises(DataError, match=r"has the tokenizer\.json of lab/half, but not its tokenizer_config"):
+        served[1](load_tokenizer, "lab/half")
+    hub.gated.clear()
+    tokenizer = served[1](load_tokenizer, "lab/half")
+    assert (tokenizer.decode([tokenizer.end_of_text]), tokenizer.chat_template) == ("!", "{{ messages }}")

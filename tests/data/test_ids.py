@@ -5,11 +5,13 @@ import struct
 
 import numpy as np
 import pytest
+import tokenizers
 
 from data import DataError, load_tokenizer
 from data.corpus import Corpus
 from data.read import binary as read_binary
-from tests.data.helpers import jsonl, prose, store_of, write
+from data.tokenizer.encoding import SubwordTokenizer
+from tests.data.helpers import jsonl, prose, store_of, tokens_of, write
 
 TEXTS = prose(30)
 
@@ -88,3 +90,18 @@ def test_ids_that_do_not_fit_are_refused(tmp_path, cache, bpe_file, files, messa
         write(tmp_path / name, content)
     with pytest.raises(DataError, match=message):
         store_of(tmp_path, cache, tokenizer=bpe_file)
+
+
+def test_a_llama_3_shard_of_llm_c_gives_its_ids(tmp_path, cache, bpe_file):
+    ids = [128000, 70_000, 5, 128000, 127_999]
+    header = np.array([20240801, 7, len(ids), *[0] * 253], "<i4").tobytes()
+    path = write(tmp_path / "a.bin", header + np.array(ids, "<u4").tobytes())
+    words = tokenizers.models.WordLevel({str(number): number for number in range(128256)}, "0")
+    tokenizer = SubwordTokenizer(tokenizers.Tokenizer(words), end_of_text=128001)
+    misread = store_of(path, cache, tokenizer=tokenizer, rules=2)
+    assert misread.manifest.tokens == 512 + 2 * len(ids)
+    assert tokens_of(store_of(path, cache, tokenizer=tokenizer).documents()) == [[70_000, 5], [127_999]]
+    with pytest.raises(DataError, match="holds Llama 3 tokens"):
+        store_of(path, cache, tokenizer=bpe_file)
+    with pytest.raises(DataError, match="truncated"):
+        store_of(write(tmp_path / "b.bin", header), cache, tokenizer=tokenizer)

@@ -3,6 +3,7 @@
 import hashlib
 import json
 import os
+import re
 import shutil
 import signal
 import subprocess
@@ -160,3 +161,18 @@ def test_the_prepare_command(tmp_path, cache, capsys):
     with pytest.raises(SystemExit, match="1"):
         main([f"data.path={tmp_path}/missing.jsonl"])
     assert "missing.jsonl does not exist" in capsys.readouterr().err
+
+
+@pytest.mark.parametrize("has_checksum", [True, False])
+def test_a_flipped_bit_in_the_manifest_is_found(tmp_path, cache, has_checksum):
+    folder = store_of(write(tmp_path / "a.jsonl", jsonl(prose(9))), cache).folder
+    content = (folder / "manifest.json").read_bytes()
+    places = range(len(content))
+    if not has_checksum:  # as in a store from an earlier release, or one that is still growing
+        (folder / "manifest.crc").unlink()
+        values = re.finditer(rb'"(?:end_of_text|documents|tokens|bytes)": (\d+)', content)
+        places = [place for value in values for place in range(*value.span(1))]
+    for place in places:
+        (folder / "manifest.json").write_bytes(content[:place] + bytes([content[place] ^ 1]) + content[place + 1 :])
+        with pytest.raises(DataError, match="is damaged"):
+            TokenStore(folder)

@@ -11,6 +11,7 @@ from data import TextDataModule, load_tokenizer
 from data.corpus import Corpus
 from data.order import holdout
 from data.order.rows import Mixture
+from data.summary import describe_run
 from tests.data.helpers import jsonl, prose, texts_of, write
 
 
@@ -139,3 +140,11 @@ def test_the_pattern_of_a_mixture_is_the_same_in_every_release():
     pattern = np.repeat(range(4), mixture.counts)[np.argsort(np.concatenate(times), kind="stable")]
     rows = [*range(500), *range(len(pattern) - 50, len(pattern) + 50), 7, 40_000]
     assert [mixture[row][0] for row in rows] == pattern[np.array(rows) % len(pattern)].tolist()
+
+
+@pytest.mark.parametrize(
+    ("texts", "fraction", "is_small"), [(300, 0.01, True), (3000, 0.001, True), (3000, 0.1, False)]
+)
+def test_a_small_validation_set_is_remarked_on(tmp_path, cache, texts, fraction, is_small):
+    corpus = Corpus(write(tmp_path / "a.jsonl", jsonl(prose(texts))), valid_fraction=fraction, cache_dir=cache)
+    assert ("too small to go by" in describe_run(corpus, 1)["validation"]) == is_small
