@@ -3,11 +3,11 @@ BIN := .venv/bin
 READY := .venv/.ready
 unexport PYTHONDONTWRITEBYTECODE
 
-.PHONY: help setup train test test-kills test-slow test-slurm test-gpu bench lint
+.PHONY: help setup train test test-kills test-slow test-slurm test-gpu test-multi-gpu bench lint
 .DEFAULT_GOAL := help
 
 help: ## List the targets
-	@awk -F ':.*## ' '/^[a-z-]+:.*## /{printf "  %-12s %s\n", $$1, $$2}' $(MAKEFILE_LIST)
+	@awk -F ':.*## ' '/^[a-z-]+:.*## /{printf "  %-15s %s\n", $$1, $$2}' $(MAKEFILE_LIST)
 
 setup: $(READY) ## Build .venv with the tried versions
 
@@ -38,6 +38,10 @@ test-slurm: setup ## Run jobs on a private Slurm cluster; needs root, slurm-wlm 
 test-gpu: setup ## Run the kernel and GPU tests on a CUDA GPU
 	$(BIN)/python -c 'import sys, torch; torch.cuda.is_available() or sys.exit("make test-gpu needs a CUDA GPU")'
 	$(BIN)/python -m pytest -n 4 -m '(gpu or kernel) and not slow' $(ARGS)
+
+test-multi-gpu: setup ## Check that all GPUs here train as one does, stop and resume, and print how they scale
+	$(BIN)/python -c 'import sys, torch; torch.cuda.device_count() > 1 or sys.exit("make test-multi-gpu needs two CUDA GPUs or more")'
+	$(BIN)/python -m pytest -m gpu -rP --show-capture=stdout tests/runs/test_multi_gpu.py $(ARGS)
 
 bench: setup ## Time whole steps and single ops on a GPU; needs CORPUS=folder
 	$(BIN)/python -m benchmarks.steps $(CORPUS) --ops $(ARGS)

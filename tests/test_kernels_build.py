@@ -2,23 +2,49 @@
 
 import json
 import os
+import re
 import subprocess
 import sys
+from importlib.metadata import version
 from pathlib import Path
 
 import pytest
 
+ROOT = Path(__file__).parents[1]
 
-@pytest.mark.parametrize(("capability", "shared_kib"), [(90, 227), (86, 99)])
+
+def kernels_in_the_source():
+    source = "".join(file.read_text() for folder in ("losses", "model") for file in (ROOT / folder).rglob("*.py"))
+    return set(re.findall(r"@triton.jit.*\ndef (\w+_kernel)\(", source))
+
+
+@pytest.mark.skipif(sys.platform != "linux", reason="Triton is only for Linux")
+def test_the_kernels_are_built_with_the_triton_that_users_get():
+    """Beside a torch for the CPU, nothing else would keep pip from taking the newest."""
+    pinned = dict(re.findall(r"(?m)^(\S+)==(\S+)$", (ROOT / "constraints.txt").read_text()))
+    assert "triton" in pinned
+    if version("torch").partition("+")[0] != pinned["torch"]:
+        pytest.skip("this environment was not made by `make setup`")
+    assert version("triton") == pinned["triton"]
+
+
+@pytest.mark.parametrize(
+    ("capability", "shared_kib"),
+    [(90, 227), (86, 99), pytest.param(80, 163, marks=pytest.mark.slow), pytest.param(89, 99, marks=pytest.mark.slow)],
+)
 def test_kernels_build(capability, shared_kib):
     pytest.importorskip("triton")
     environment = {key: value for key, value in os.environ.items() if key != "TRITON_INTERPRET"}
     command = [sys.executable, "-m", "tests.build_for_gpu", str(capability)]
-    kernels = json.loads(subprocess.check_output(command, env=environment, cwd=Path(__file__).parents[1]))
+    kernels = json.loads(subprocess.check_output(command, env=environment, cwd=ROOT))
     assert max(kernel["shared"] for kernel in kernels) <= shared_kib * 1024
     assert not any(kernel["miscompiled"] for kernel in kernels)
-    on_hopper = {"activation", "gradient", "situ_glu", "situ_glu_backward"}
-    approximate = {"forward", "grad_q", "grad_kv"} | (on_hopper if capability == 90 else set())
+    approximate = {"forward", "grad_q", "grad_kv"}
+    if capability >= 89:
+        approximate |= {"situ_glu", "situ_glu_backward"}
+    if capability == 90:
+        approximate |= {"activation", "gradient"}
+        assert {kernel["name"] for kernel in kernels} == kernels_in_the_source()
     assert {kernel["name"].removesuffix("_kernel") for kernel in kernels if kernel["approx"]} == approximate
 
 
@@ -27,6 +53,6 @@ def test_kernels_build(capability, shared_kib):
 def test_flex_fits_a_consumer_card_without_spilling():
     environment = {key: value for key, value in os.environ.items() if key != "TRITON_INTERPRET"}
     command = [sys.executable, "-m", "tests.build_flex", "89"]
-    kernels = json.loads(subprocess.check_output(command, env=environment, cwd=Path(__file__).parents[1]))
+    kernels = json.loads(subprocess.check_output(command, env=environment, cwd=ROOT))
     assert kernels.keys() == {"flex_attention", "flex_attention_backward"}
     assert all(kernel["shared"] <= 99 * 1024 and not kernel["stack"] for kernel in kernels.values())

@@ -1,21 +1,40 @@
 """A callback that records what a rank does with the others, and callbacks that make the ranks differ."""
 
 import json
+import os
 import pickle
+import time
 
+import torch
 import torch.distributed as dist
 from lightning.pytorch import Callback
 from torch._C._distributed_c10d import _dump_fr_trace
+from torch.distributed.tensor import DTensor
 
+from capstan.config import fit
 from capstan.run.parallel.ranks import Children
 
 ENVIRONMENT = {"TORCH_FR_BUFFER_SIZE": "100000"}
 SPLIT_UNEVENLY = ("gloo:all_to_all",)
 
 
+def callback(name, **arguments):
+    """The override that adds one of the callbacks below."""
+    settings = "".join(f",{key}:{value}" for key, value in arguments.items())
+    return f"+callbacks.{name}={{_target_:tests.runs.recorder.{name}{settings}}}"
+
+
 def read(run, ranks=2):
     """Each rank's events, in order."""
     return [json.loads((run / f"events-{rank}.json").read_text()) for rank in range(ranks)]
+
+
+def assert_left_together(run, ranks=2):
+    """The same calls in the same order, and the groups destroyed before any rank waits for another to exit."""
+    first, *others = read(run, ranks)
+    assert all(events == first for events in others)
+    assert first[-2:] == ["destroy", "wait"] and any(event.startswith("cpu gloo:all_reduce") for event in first)
+    return first
 
 
 class Record(Callback):
@@ -60,3 +79,65 @@ def describe(entry):
     group = "world" if entry["process_group"][0] == "0" else "cpu"
     shapes = "" if name in SPLIT_UNEVENLY else f"{entry['input_sizes']} {entry['input_dtypes']}"
     return f"{group} {name} {shapes}"
+
+
+class UnlikeCards(Callback):
+    """Rank 1 has room for two sequences only, and another backend for the loss."""
+
+    def __init__(self):
+        if os.environ.get("LOCAL_RANK") == "1":
+            fit._WITHOUT_A_GPU = 2
+
+    def setup(self, trainer, module, stage):
+        if trainer.global_rank == 1:
+            prepare = module.loss.prepare
+            module.loss.prepare = lambda *arguments, **named: prepare(*arguments, **named).replace("torch", "other")
+
+
+class OneCopy(Callback):
+    """Fails unless every micro-batch adds to the memory in which the step's gradients end up."""
+
+    def on_train_batch_start(self, trainer, module, batch, batch_idx):
+        self.addresses = []
+
+    def on_after_backward(self, trainer, module):
+        self.addresses.append([weight.grad.data_ptr() for weight in module.decoder.blocks[0].mlp.parameters()])
+
+    def on_before_optimizer_step(self, trainer, module, optimizer):
+        assert len(self.addresses) > 1 and self.addresses[0] == self.addresses[-1], "the gradients are held twice"
+
+
+class NoRoom(Callback):
+    """After step `step`, rank 1 runs out of memory as it gathers weights, or as it measures the update."""
+
+    def __init__(self, step, at):
+        self.step = step
+        self.owner, self.name = {"gather": (DTensor, "full_tensor"), "update": (torch, "_foreach_sub_")}[at]
+
+    def on_before_optimizer_step(self, trainer, module, optimizer):
+        if trainer.global_rank == 1 and trainer.global_step + 1 == self.step:
+            setattr(self.owner, self.name, lambda *_: torch.empty(2**50))
+
+
+class SpareWeight(Callback):
+    def setup(self, trainer, module, stage):
+        module.decoder.spare = torch.nn.Parameter(torch.ones(4))
+
+
+class Stuck(Callback):
+    """Rank `rank` never comes back from step `step`, as when it waits for a dead rank on the GPU."""
+
+    def __init__(self, step, rank):
+        self.step, self.rank = step, rank
+
+    def on_before_backward(self, trainer, module, loss):
+        if (trainer.global_step + 1, trainer.global_rank) == (self.step, self.rank):
+            time.sleep(1000)
+
+
+class SlowSave(Callback):
+    def __init__(self, seconds):
+        self.seconds = seconds
+
+    def on_save_checkpoint(self, trainer, module, checkpoint):
+        time.sleep(self.seconds)

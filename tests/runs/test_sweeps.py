@@ -8,6 +8,7 @@ import pytest
 from omegaconf import OmegaConf
 
 from capstan.config import RECIPE, compose
+from tests.runs import recorder
 from tests.runs.harness import TRAIN, assert_identical, assert_same_losses, column, meddle, summary
 from tests.runs.wandb_files import wandb_sessions
 
@@ -74,3 +75,12 @@ def test_submitit_runs_the_jobs_locally(runner):
     for seed in (0, 1):
         assert_identical(runner.folder / f"sweep/{seed}", runner.train(f"alone-{seed}", SHORT, f"seed={seed}"))
     assert compose(["+launcher=slurm"]).resume == "auto"
+
+
+def test_a_sweep_and_its_ranks_as_new_interpreters_start_and_exit(runner):
+    """In the other tests they are forks that have Lightning imported, and end through `os._exit`."""
+    overrides = runner.overrides("sweep", SHORT, "trainer.devices=2", recorder.callback("Record"))
+    output = runner.spawn([*TRAIN, "-m", *overrides], recorder.ENVIRONMENT, fresh=True).finish()
+    assert output.splitlines()[-1].startswith("Finished at step 6"), output
+    recorder.assert_left_together(runner.folder / "sweep/0")
+    assert_same_losses(runner.folder / "sweep/0", runner.train("alone", SHORT))
