@@ -30,6 +30,7 @@ from train import train
 
 SHAPE = {"hidden_size": 576, "intermediate_size": 1536, "num_attention_heads": 9, "num_key_value_heads": 3}
 CONVERSATIONS, WARMUP_STEPS = 4000, 10
+OURS = {"capstan": "finetune", "lora": "lora"}  # each with its recipe. Run one alone for its peak memory
 # By name: the attention, and whether conversations are packed as Capstan's are, with the layers and the loss compiled.
 THEIRS = {"padded": ("sdpa", False), "packed": ("sdpa", True), "packed_flex": ("flex_attention", True)}
 
@@ -63,16 +64,21 @@ def write_conversations(path, corpus, length):
     return examples
 
 
-def time_capstan(root, options):
-    paths = {"init_from": "model", "data.path": "chats.jsonl", "run_dir": "run", "cache_dir": "cache"}
-    overrides = ["experiment=small", "data=default", "+recipe=finetune", "logger=none", "trainer.limit_val_batches=0"]
+def time_capstan(root, options, recipe="finetune"):
+    paths = {"init_from": "model", "data.path": "chats.jsonl", "run_dir": recipe, "cache_dir": "cache"}
+    overrides = ["experiment=small", "data=default", f"+recipe={recipe}", "logger=none", "trainer.limit_val_batches=0"]
     overrides += [text_override(key, root / name) for key, name in paths.items()]
     overrides += [f"data.{key}={options.batch_size}" for key in ("global_batch_size", "batch_size")]
     overrides += [f"data.seq_len={options.length}", f"trainer.max_steps={WARMUP_STEPS + options.steps}"]
     overrides += ["callbacks.checkpoints=null", "callbacks.samples=null", "callbacks.local_metrics.plot=false"]
+    overrides += ["callbacks.forgetting=null", "trainer.validate_at_start=false"]
     train(compose([*overrides, *options.overrides.split()]))
-    summary = json.loads((root / "run" / "summary.json").read_text())
-    return {"answer_tokens_per_s": round(summary["perf/mean_tokens_per_s"]), "paths": summary["paths"]}
+    summary = json.loads((root / recipe / "summary.json").read_text())
+    return {
+        "answer_tokens_per_s": round(summary["perf/mean_tokens_per_s"]),
+        "peak_memory_mib": summary.get("perf/peak_memory_mib"),
+        "paths": summary["paths"],
+    }
 
 
 def collated(examples, length=None):
@@ -136,7 +142,7 @@ def time_transformers(root, examples, attention, packed, options):
 
 def main():
     parser = corpus_parser(__doc__)
-    parser.add_argument("--cases", nargs="*", choices=["capstan", *THEIRS], default=["capstan", *THEIRS])
+    parser.add_argument("--cases", nargs="*", choices=[*OURS, *THEIRS], default=[*OURS, *THEIRS])
     parser.add_argument("--overrides", default="model.attention.backend=triton", help="for train.py")
     for name, default in (("layers", 30), ("batch-size", 32), ("length", 1024), ("steps", 20)):
         parser.add_argument(f"--{name}", type=int, default=default)
@@ -147,10 +153,10 @@ def main():
         examples = write_conversations(root / "chats.jsonl", options.corpus, options.length)
         for name in options.cases:
             with redirect_stdout(sys.stderr):
-                ours = name == "capstan"
-                result = (
-                    time_capstan(root, options) if ours else time_transformers(root, examples, *THEIRS[name], options)
-                )
+                if name in OURS:
+                    result = time_capstan(root, options, OURS[name])
+                else:
+                    result = time_transformers(root, examples, *THEIRS[name], options)
             print(json.dumps({"case": name, **result}), flush=True)
             torch.compiler.reset()
 

@@ -17,33 +17,12 @@ from contextlib import redirect_stdout
 from pathlib import Path
 
 from benchmarks.common import corpus_parser
+from callbacks.forgetting import QUIZ
 from capstan.config import compose, text_override
 from train import train
 
 PIRATE = Path(__file__).with_name("pirate.jsonl")
 WORDS = {"is": "be", "are": "be", "was": "were", "of": "o'", "and": "an'", "for": "fer", "before": "afore"}
-QUIZ = {
-    "What is the capital of France?": "Paris",
-    "What is the capital of Japan?": "Tokyo",
-    "What is the capital of Italy?": "Rome",
-    "What is the capital of Germany?": "Berlin",
-    "What is the capital of Spain?": "Madrid",
-    "What is the capital of Russia?": "Moscow",
-    "Who wrote Hamlet?": "Shakespeare",
-    "Who painted the Mona Lisa?": "Vinci",
-    "Who developed the theory of relativity?": "Einstein",
-    "Who was the first president of the United States?": "Washington",
-    "What is the largest planet?": "Jupiter",
-    "Which planet is called the Red Planet?": "Mars",
-    "What is the largest ocean?": "Pacific",
-    "What is the highest mountain on Earth?": "Everest",
-    "Which language is spoken in Brazil?": "Portuguese",
-    "In which country are the pyramids of Giza?": "Egypt",
-    "What is the chemical formula of water?": "H2O",
-    "In which year did World War II end?": "1945",
-    "Which organ pumps blood?": "heart",
-    "Write a Python function that adds two numbers.": "def ",
-}
 
 
 def about_articles(file, count):
@@ -85,6 +64,7 @@ def measure(root, folder, overrides):
         "first_loss": first.get("val/loss"),
         "loss": summary["val/loss"],
         "forgetting": summary.get("val/forgetting"),
+        "answers_lost": summary.get("val/answers_lost"),
         "quiz": sum(right in answer for right, answer in zip(QUIZ.values(), answers, strict=True)),
         "in_style": sum(bool(re.search("Arr|matey|Ahoy", answer)) for answer in answers),
         "france": answers[0],
