@@ -18,37 +18,50 @@ def train(cfg: DictConfig, command: Sequence[str] = ()) -> float:
     import torch
 
     from capstan.config.fit import fit_batch
+    from capstan.config.objective import build_objective, check_objective
     from capstan.config.parts import build_data, build_loss, build_trainer, choose_hardware
     from capstan.config.start import find_start
     from model import Decoder, DecoderConfig, choose_paths
     from model.module import LanguageModel
     from model.optim import OptimConfig, check_targets
 
-    # Refuse what cannot work before any download or compile. The vocabulary is not known yet.
+    # 1. Refuse what cannot work, before any download or compile.
     config = resolve(cfg)
     steps, tokens = planned_length(config)
+    hardware = choose_hardware(config["trainer"])
     optim = OptimConfig.from_dict(config["optim"])
     check_targets(optim, steps or 1)
-    hardware = choose_hardware(config["trainer"])
-    choose_paths(DecoderConfig.from_dict({**config["model"], "vocab_size": 1}), hardware.device, hardware.dtype)
+    without_vocabulary = DecoderConfig.from_dict({**config["model"], "vocab_size": 1})
+    choose_paths(without_vocabulary, hardware.device, hardware.dtype)
     loss = build_loss(config["loss"], hardware)
-    start = find_start(config, steps, timestamped="${now:" in str(cfg._get_node("run_dir")))
+    check_objective(config)
+
+    # 2. Find how the run begins: fresh, resumed, or from another run's weights.
+    timestamped = "${now:" in str(cfg._get_node("run_dir"))
+    start = find_start(config, steps, timestamped)
+    start.run.notes += optim.notices()
     refuse_unknown_keys(cfg, also_known=start.record.get("config", ()))
 
     with start.claim_folder(owner=hardware.is_rank_zero):
+        # 3. Build the parts.
         data = build_data(config, tokens, start.run.resumed, start.tokenizer())
         if steps is None:
             steps = data.steps_for(config["epochs"])
             start.check_length(steps)
         trainer = build_trainer(config, steps, hardware, start.run, command)
+        objective = build_objective(config, loss, data.tokenizer, hardware, start.run)
         model = DecoderConfig.from_dict({**config["model"], "vocab_size": data.tokenizer.vocab_size})
-        sharded, auto = config["trainer"]["strategy"] == "fsdp2", config["data"]["batch_size"] == "auto"
-        start.run.estimates["memory"] = fit_batch(model, optim.name, data, hardware, sharded, auto)
+
+        sharded = config["trainer"]["strategy"] == "fsdp2"
+        auto_batch = config["data"]["batch_size"] == "auto"
+        memory = fit_batch(model, optim.name, data, hardware, sharded, auto_batch, config, objective)
+        start.run.estimates["memory"] = memory
         data.prepare()
         start.check_data(data)
 
+        # 4. Train.
         torch.manual_seed(config["seed"])
-        module = LanguageModel(Decoder(model), loss, optim, hardware.dtype, config["seed"])
+        module = LanguageModel(Decoder(model), loss, optim, hardware.dtype, config["seed"], objective=objective)
         start.initialize(module)
         return trainer.run(module, data)
 

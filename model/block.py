@@ -1,6 +1,9 @@
 """A block: x += mixer(norm(x)), then x += mlp(norm(x)). The config names the layer in each of the two slots."""
 
 import math
+import zlib
+from collections.abc import Iterator
+from contextlib import contextmanager
 from functools import partial
 from typing import Any
 
@@ -122,4 +125,14 @@ def build_layer(key: str, config: DecoderConfig, layer: int, **for_attention: An
     }
     if issubclass(target.func, Attention | MLP):  # type: ignore[arg-type]
         offered |= {"config": config, **for_attention}
-    return build(key, target, **offered)
+    with drawing_for(f"{key} {layer}", config):
+        return build(key, target, **offered)
+
+
+@contextmanager
+def drawing_for(part: str, config: DecoderConfig) -> Iterator[None]:
+    """With `init_by_name`, a part's first weights follow from the seed and its name, whatever was drawn before."""
+    with torch.random.fork_rng(devices=[], enabled=config.init_by_name):
+        if config.init_by_name:
+            torch.default_generator.manual_seed(zlib.crc32(f"{torch.initial_seed()} {part}".encode()))
+        yield

@@ -27,6 +27,7 @@ _MLP = Literal["dense", "experts"] | Target
 # Keys that choose how the model is computed or initialised, not what given weights compute.
 _NOT_ARCHITECTURE = {
     "init_std",
+    "init_by_name",
     "compile",
     "cuda_graph",
     "activation_checkpointing",
@@ -133,6 +134,7 @@ class DecoderConfig(Settings):
     mixer: Annotated[_Mixer | Sequence[_Mixer], Rule(f"attention, delta, {_OR_A_CLASS}")] = "attention"
     dropout: Fraction = 0.0
     lora: LoRAConfig = field(default_factory=LoRAConfig)
+    init_by_name: bool = False
 
     def __post_init__(self) -> None:
         super().__post_init__()

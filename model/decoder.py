@@ -16,9 +16,9 @@ from model.attention.context import new_columns as new_columns
 from model.attention.mask import Mask
 from model.attention.reference import Reference
 from model.block import Block as Block
-from model.block import attends, other_layers
+from model.block import attends, drawing_for, other_layers
 from model.config import DecoderConfig
-from model.layer import Context, Report
+from model.layer import Context, Report, keeps_state
 from model.linear import Linear
 from model.lora import add_adapters, merge_adapters, without_adapters
 from model.norm import RMSNorm
@@ -37,7 +37,10 @@ class Decoder(nn.Module):
             is_first = not self.has_attention
             self.blocks.append(Block(config, is_first, config.attention.value_embedding(layer), layer))
         self.norm = RMSNorm(config.width, config.norm.eps)
-        self.head = None if config.tie_embeddings else Linear(config.width, config.padded_vocab_size, config.init_std)
+        self.head: Linear | None = None
+        if not config.tie_embeddings:
+            with drawing_for("head", config):
+                self.head = Linear(config.width, config.padded_vocab_size, config.init_std)
         add_adapters(self, config)
 
         self.reference = Reference(config, torch.device("cpu"), torch.float32)
@@ -155,6 +158,11 @@ class Decoder(nn.Module):
     @property
     def has_attention(self) -> bool:
         return any(map(attends, self.blocks))
+
+    @property
+    def has_state(self) -> bool:
+        """Whether a layer other than attention keeps something between the steps of generation."""
+        return any(keeps_state(layer) for block in self.blocks for layer in other_layers(block).values())
 
     @property
     def has_other_layers(self) -> bool:

@@ -10,9 +10,10 @@ A layer is an `nn.Module` that fills one of a block's two slots:
 
 It may also have:
 
-    state=None          a third argument of `forward`: in generation, a dict that it fills and gets back
-    needs_gpu = True    it cannot run on a CPU
-    compilable = False  its blocks are neither compiled nor recorded in a CUDA graph
+    state=None              a third argument of `forward`: in generation, a dict that it fills and gets back
+    needs_gpu = True        it cannot run on a CPU
+    compilable = False      its blocks are neither compiled nor recorded in a CUDA graph
+    prepare(device, dtype)  it switches to a faster backend there, and returns that backend's name, or "torch"
 """
 
 import inspect
@@ -79,8 +80,14 @@ def keeps_state(layer: nn.Module) -> bool:
     return "state" in inspect.signature(layer.forward).parameters
 
 
+def require_device(layer: nn.Module, device: torch.device) -> None:
+    if getattr(layer, "needs_gpu", False) and device.type != "cuda":
+        raise SettingError(f"The layer {type(layer).__name__} needs a CUDA GPU, and this is the {device.type.upper()}.")
+
+
 def run_layer(layer: nn.Module, x: Tensor, context: Context, state: State | None = None) -> Output:
     """Call a layer. Its weights are fp32, so in half precision it runs under autocast."""
+    require_device(layer, x.device)
     half = x.dtype in (torch.bfloat16, torch.float16)
     with torch.autocast(x.device.type, x.dtype if half else None, enabled=half, cache_enabled=False):
         output = layer(x, context) if state is None else layer(x, context, state=state)

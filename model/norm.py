@@ -30,17 +30,20 @@ class RMSNorm(nn.Module):
         self.folds = False
 
     def forward(self, x: Tensor) -> Tensor:
-        return rms_norm(x, self.weight, self.eps) if self.kernel is None else self.kernel(x, self.weight, self.eps)
+        compute = self.kernel or rms_norm
+        return compute(x, self.weight, self.eps)
 
     def factored(self, x: Tensor) -> Normed:
         """The same for a projection to read. With `folds`, that multiplies 1 + weight into its own matrix.
 
         The weight's gradient then comes from that matrix instead of a sum over all tokens, and x need not be kept.
         """
-        return Normed(normalize(x, self.eps), 1 + _wide(self.weight)) if self.folds else Normed(self(x))
+        if self.folds:
+            return Normed(normalize(x, self.eps), gain=1 + _wide(self.weight))
+        return Normed(self(x))
 
     def use(self, path: str, device: torch.device | None = None, dtype: torch.dtype = torch.float32) -> None:
-        """Switch to a backend of norm_backends.py. Raises SettingError if its kernel computes something else."""
+        """Switch to that backend. Raises SettingError if its kernel computes something else."""
         from model.backends.norm import switch
 
         switch(self, path, device or self.weight.device, dtype)

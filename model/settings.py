@@ -1,6 +1,7 @@
 """The one way to check a setting: its type annotation is its rule, and attrs' validators apply it.
 
 Put the annotation on a field of a `Settings` dataclass, or call `require("optim.lr", value, Positive)`.
+A setting that names a class goes through `bind`, then `build`.
 """
 
 import inspect
@@ -21,7 +22,8 @@ class Rule:
     """For `Annotated`: the words of a refusal, and any bounds by the names of attrs' validators (gt, le, max_len)."""
 
     def __init__(self, says: str, **bounds: float) -> None:
-        self.says, self.bounds = says, bounds
+        self.says = says
+        self.bounds = bounds
 
 
 Count = Annotated[int, Rule("a whole number above 0", gt=0)]
@@ -41,7 +43,7 @@ def require(key: str, value: Any, kind: Any) -> None:
     def validator(kind: Any) -> Any:
         origin, parts = get_origin(kind), get_args(kind)
         if origin is Annotated:
-            bounds = (getattr(validators, name)(bound) for name, bound in parts[1].bounds.items())
+            bounds = [getattr(validators, name)(bound) for name, bound in parts[1].bounds.items()]
             return validators.and_(validator(parts[0]), *bounds)
         if origin in (Union, UnionType):
             return validators.or_(*map(validator, parts))
@@ -51,14 +53,18 @@ def require(key: str, value: Any, kind: Any) -> None:
             filled = validators.and_(validators.instance_of((list, tuple)), validators.min_len(1))
             return validators.deep_iterable(validator(parts[0]), filled)
         if kind in (int, float):
-            number = validators.instance_of((int, kind)), validators.not_(validators.instance_of(bool))
-            return validators.and_(*number, validators.gt(-math.inf), validators.lt(math.inf))
-        return validators.instance_of(object if kind is Any else origin or kind)
+            no_bool = validators.not_(validators.instance_of(bool))
+            finite = validators.and_(validators.gt(-math.inf), validators.lt(math.inf))
+            return validators.and_(validators.instance_of((int, kind)), no_bool, finite)
+        if kind is Any:
+            return validators.instance_of(object)
+        return validators.instance_of(origin or kind)
 
     try:
         validator(kind)(None, SimpleNamespace(name=key), value)
     except (TypeError, ValueError):
-        raise SettingError(f"{key} must be {_words(kind)}. Got {key}={'null' if value is None else value}.") from None
+        shown = "null" if value is None else value
+        raise SettingError(f"{key} must be {_words(kind)}. Got {key}={shown}.") from None
 
 
 def _words(kind: Any) -> str:
@@ -68,10 +74,12 @@ def _words(kind: Any) -> str:
     if origin in (Union, UnionType):
         return ", or ".join(map(_words, parts))
     if origin is Literal:
-        return "one of " * (len(parts) > 1) + ", ".join(map(str, parts))
+        listed = ", ".join(map(str, parts))
+        return f"one of {listed}" if len(parts) > 1 else listed
     if origin in (Sequence, list, tuple):
         return f"a list, each item {_words(parts[0])}"
-    return _WORDS.get(kind, f"a {getattr(kind, '__name__', kind)}".lower())
+    name = getattr(kind, "__name__", kind)
+    return _WORDS.get(kind, f"a {name}".lower())
 
 
 @dataclass(frozen=True)
@@ -87,23 +95,27 @@ class Settings:
 
     @classmethod
     def from_dict(cls, values: Mapping[str, Any]) -> Self:
-        known: dict[str, Any] = {field.name: field.type for field in fields(cls)}
-        group, listed = cls.prefix.rstrip("."), ", ".join(known)
+        kinds: dict[str, Any] = {field.name: field.type for field in fields(cls)}
+        group = cls.prefix.rstrip(".")
         if not isinstance(values, Mapping):
-            raise SettingError(f"{group} is a group of settings ({listed}), not {values!r}.")
-        if unknown := [key for key in values if key not in known]:
-            raise SettingError(f"{cls.prefix}{unknown[0]} is not a setting.\n{group} has: {listed}.")
-        return cls(**{key: known[key].from_dict(v) if is_dataclass(known[key]) else v for key, v in values.items()})
+            raise SettingError(f"{group} is a group of settings ({', '.join(kinds)}), not {values!r}.")
+        arguments = {}
+        for key, value in values.items():
+            if key not in kinds:
+                raise SettingError(f"{cls.prefix}{key} is not a setting.\n{group} has: {', '.join(kinds)}.")
+            arguments[key] = kinds[key].from_dict(value) if is_dataclass(kinds[key]) else value
+        return cls(**arguments)
 
 
 def bind(key: str, settings: Mapping[str, Any], known: Mapping[str, Any] | None = None) -> partial[Any]:
     """Import the class or function that `_target_` names, unless it is `known`, and bind the other settings to it."""
-    arguments = {name: value for name, value in settings.items() if name not in ("_target_", "_partial_")}
     if "_target_" not in settings:
         raise SettingError(f"{key} needs a _target_ that names a class or function, as module.Name.")
     target = str(settings["_target_"])
+    arguments = {name: value for name, value in settings.items() if name not in ("_target_", "_partial_")}
     try:
-        return partial(known[target] if known and target in known else pkgutil.resolve_name(target), **arguments)
+        found = known[target] if known and target in known else _import(target)
+        return partial(found, **arguments)
     except (ImportError, AttributeError, ValueError, TypeError) as error:
         raise SettingError(
             f"{key}._target_={target} cannot be imported: {error}\n"
@@ -111,10 +123,18 @@ def bind(key: str, settings: Mapping[str, Any], known: Mapping[str, Any] | None 
         ) from None
 
 
+def _import(target: str) -> Any:
+    from capstan.recipe import target_path  # here, so that an export leaves this function out
+
+    return pkgutil.resolve_name(target_path(target))
+
+
 def offer(target: partial[Any], **offered: Any) -> partial[Any]:
     """Bind those of `offered` that the target asks for by name, and that its settings leave open."""
-    asked = () if inspect.isbuiltin(target.func) else inspect.signature(target.func).parameters
-    return partial(target, **{name: v for name, v in offered.items() if name in asked and name not in target.keywords})
+    if inspect.isbuiltin(target.func):
+        return target
+    wanted = inspect.signature(target.func).parameters.keys() - target.keywords.keys()
+    return partial(target, **{name: value for name, value in offered.items() if name in wanted})
 
 
 def build(key: str, target: partial[Any], *arguments: Any, **offered: Any) -> Any:

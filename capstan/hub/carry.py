@@ -6,6 +6,7 @@ A function that imports attrs or a file of ours inside its body is set-up code, 
 
 import ast
 import importlib.util
+import re
 import sys
 import sysconfig
 from collections.abc import Iterator
@@ -14,6 +15,7 @@ from pathlib import Path
 from typing import Any
 
 from capstan.refusal import Refusal
+from model.block import bind_layer
 from model.config import DecoderConfig
 from model.settings import bind
 
@@ -24,23 +26,37 @@ _INSTALLED = [Path(sysconfig.get_path(name)) for name in ("stdlib", "purelib", "
 
 def carried_files(config: DecoderConfig) -> dict[str, str]:
     """Source text by file name."""
-    waiting, sources, extra = [WRAPPER], {}, []
-    if not isinstance(named := config.mlp.activation, str):
-        own: Any = bind("model.mlp.activation", named).func
-        if _is_ours(own.__module__ or "torch"):
-            waiting.append(own.__module__)
-            extra = [
-                "from .mlp_layer import ACTIVATIONS",
-                f"from .{_flat(own.__module__)} import {own.__name__} as _activation",
-                f"ACTIVATIONS[{named['_target_']!r}] = _activation",
-            ]
+    waiting = [WRAPPER]
+    registrations = ["from .block import LAYERS", "from .mlp_layer import ACTIVATIONS"]
+    for (table, target), found in _named_classes(config).items():
+        if _is_ours(found.__module__ or "torch"):
+            waiting.append(found.__module__)
+            module, name = f".{_flat(found.__module__)}", found.__name__
+        else:
+            module, name = re.split(r"[.:](?=\w+$)", target)
+        registrations += [f"from {module} import {name} as _named", f"{table}[{target!r}] = _named"]
+
+    sources: dict[str, str] = {}
     while waiting:
-        if (module := waiting.pop()) not in sources:
+        module = waiting.pop()
+        if module not in sources:
             sources[module] = _rewritten(module, waiting)
     every = [f"from .{_flat(module)} import __doc__ as _" for module in sorted(sources) if module != WRAPPER]
     note = "# Some releases of Transformers fetch only the files that this one imports itself."
-    sources[WRAPPER] += "\n".join(["\n", note, *every, *extra, ""])
+    sources[WRAPPER] += "\n".join(["\n", note, *every, "", *registrations, ""])
     return {f"{_flat(module)}.py": source for module, source in sources.items()}
+
+
+def _named_classes(config: DecoderConfig) -> dict[tuple[str, str], Any]:
+    """What the config names, by the table that lists it and its name there. An export imports nothing by name."""
+    named = {}
+    activation = config.mlp.activation
+    if not isinstance(activation, str):
+        named["ACTIVATIONS", activation["_target_"]] = bind("model.mlp.activation", activation).func
+    for layer in range(config.layers):
+        for key, settings in config.slots(layer).items():
+            named["LAYERS", settings["_target_"]] = bind_layer(key, settings).func
+    return named
 
 
 def _flat(module: str) -> str:
@@ -57,16 +73,19 @@ def _spec(module: str) -> ModuleSpec | None:
 
 
 def _is_ours(module: str) -> bool:
-    """Of the model or of the user, as opposed to an installed package."""
-    if f"{module}.".startswith(f"{_MODEL}."):
+    """Of Capstan or of the user, as opposed to an installed package."""
+    top_name = module.partition(".")[0]
+    if top_name in ("capstan", _MODEL):
         return True
-    top = None if module.partition(".")[0] in sys.stdlib_module_names else _spec(module.partition(".")[0])
-    folders = [top.origin] if top and top.origin else list(top.submodule_search_locations or ()) if top else []
-    return any(
-        not {"site-packages", "dist-packages"} & set(Path(folder).parts)
-        and not any(map(Path(folder).is_relative_to, _INSTALLED))
-        for folder in folders
-    )
+    top = None if top_name in sys.stdlib_module_names else _spec(top_name)
+    if top is None:
+        return False
+    places = [top.origin] if top.origin else top.submodule_search_locations or []
+    return not all(_is_installed(Path(place)) for place in places)
+
+
+def _is_installed(path: Path) -> bool:
+    return bool({"site-packages", "dist-packages"} & set(path.parts)) or any(map(path.is_relative_to, _INSTALLED))
 
 
 def _rewritten(module: str, waiting: list[str]) -> str:
@@ -75,19 +94,23 @@ def _rewritten(module: str, waiting: list[str]) -> str:
     lines = spec.loader.get_source(module).split("\n")
 
     def source_of(node: ast.ImportFrom) -> str:
-        return importlib.util.resolve_name("." * node.level + (node.module or ""), spec.parent)
+        name = importlib.util.resolve_name("." * node.level + (node.module or ""), spec.parent)
+        return getattr(sys.modules.get(name), "__name__", name)  # a module may have several names
 
     def is_set_up(node: ast.AST) -> bool:
         return isinstance(node, ast.ImportFrom) and (source_of(node) == "attrs" or _is_ours(source_of(node)))
 
     def edits(parent: ast.AST) -> Iterator[tuple[ast.stmt, ast.stmt, str]]:
+        """The first and the last statement to replace, and the line that takes their place."""
         for node in ast.iter_child_nodes(parent):
             if isinstance(node, ast.FunctionDef) and any(map(is_set_up, node.body)):
                 yield node.body[0], node.body[-1], '"""Set-up code, which an export leaves out."""'
-            elif isinstance(node, ast.ImportFrom) and _is_ours(source := source_of(node)):
-                yield node, node, "; ".join(_relative(source, node.names, waiting))
-            elif isinstance(node, ast.Import) and (ours := [each.name for each in node.names if _is_ours(each.name)]):
-                raise Refusal(f"An export cannot carry `import {ours[0]}` in {module}. Write `from ... import ...`.")
+            elif isinstance(node, ast.ImportFrom) and _is_ours(source_of(node)):
+                imports = [_relative(source_of(node), name, waiting) for name in node.names]
+                yield node, node, "; ".join(imports)
+            elif isinstance(node, ast.Import):
+                for name in filter(_is_ours, (each.name for each in node.names)):
+                    raise Refusal(f"An export cannot carry `import {name}` in {module}. Write `from ... import ...`.")
             else:
                 yield from edits(node)
 
@@ -96,11 +119,12 @@ def _rewritten(module: str, waiting: list[str]) -> str:
     return "\n".join(lines)
 
 
-def _relative(source: str, names: list[ast.alias], waiting: list[str]) -> Iterator[str]:
-    modules = [name for name in names if _spec(f"{source}.{name.name}")]
-    for name in modules:
+def _relative(source: str, name: ast.alias, waiting: list[str]) -> str:
+    """The export's form of `from source import name`."""
+    if _spec(f"{source}.{name.name}"):
         waiting.append(f"{source}.{name.name}")
-        yield f"from . import {_flat(waiting[-1])} as {name.asname or name.name}"
-    if others := [ast.unparse(name) for name in names if name not in modules]:
-        waiting.append(source)
-        yield f"from .{_flat(source)} import {', '.join(others)}"
+        return f"from . import {_flat(waiting[-1])} as {name.asname or name.name}"
+    if source in ("capstan", _MODEL):  # these two only pass names on
+        source = getattr(importlib.import_module(source), name.name).__module__
+    waiting.append(source)
+    return f"from .{_flat(source)} import {ast.unparse(name)}"

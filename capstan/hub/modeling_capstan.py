@@ -40,6 +40,7 @@ CONFIG_NAMES = {
     "attention.value_embeddings": "value_embeddings",
     "attention.bigram_rows": "bigram_rows",
     "attention.output_gate": "output_gate",
+    "dropout": "residual_dropout",
 }
 # `document_mask` changes only how sequences were packed in training. `to_config_json` writes out the other two.
 UNNAMED = {"attention.document_mask", "attention.score_mod", "vocab_size", "lora.rank", "lora.alpha"}
@@ -54,8 +55,10 @@ def to_config_json(config: DecoderConfig) -> dict[str, Any]:
     return values | {"vocab_size": config.padded_vocab_size, "learned_alibi": config.attention.score_mod is not None}
 
 
-# `max_position_embeddings` is the training length, and no limit.
-DEFAULTS = to_config_json(DecoderConfig(50304)) | {"max_position_embeddings": 2048, "use_cache": True}
+# `max_position_embeddings` is the training length, and no limit. Without `caches_keys`, the model has a layer that
+# needs more than keys and values: a cache then holds the inputs, and the whole text is computed again for each token.
+DEFAULTS = to_config_json(DecoderConfig(50304))
+DEFAULTS |= {"max_position_embeddings": 2048, "use_cache": True, "caches_keys": True}
 
 
 class CapstanConfig(PreTrainedConfig):
@@ -97,6 +100,12 @@ class _LayerCache:
         """The keys are stored as they came, since padding may lie between one and the next."""
         k, v = self.extend(k, v)
         return shift_keys(k.transpose(1, 2), follows).transpose(1, 2), v
+
+
+def _append(cache: Cache, layer: int, values: Tensor) -> Tensor:
+    """Keep [rows, new tokens, channels] as that layer's keys, and give all so far."""
+    cache.layers.extend(DynamicLayer() for _ in range(layer + 1 - len(cache.layers)))
+    return cache.update(values[:, None], values[:, None], layer)[0][:, 0]
 
 
 class CapstanPreTrainedModel(PreTrainedModel):
@@ -154,15 +163,19 @@ class CapstanModel(CapstanPreTrainedModel):
         cache = kwargs.get("past_key_values") if cache is None else cache  # its name in earlier releases
         if cache is None and (self.config.use_cache if use_cache is None else use_cache) and not self.training:
             cache = DynamicCache()
+        wanted = x.shape[1]
+        keys = wanted + (0 if cache is None else cache.get_seq_length())
+        if cache is not None and not self.config.caches_keys:
+            x = _append(cache, 0, x)
+            input_ids = None if input_ids is None else _append(cache, 1, input_ids[..., None])[..., 0]
         rows, queries, _ = x.shape
-        keys = queries + (0 if cache is None else cache.get_seq_length())
         if attention_mask is None:
             attention_mask = torch.ones(rows, keys, device=x.device)
         if getattr(attention_mask, "shape", None) != (rows, keys):
             raise ValueError("attention_mask must be [rows, cached and new tokens]. Static caches are not supported.")
         real = (attention_mask != 0).long()
         ids = real
-        if position_ids is not None and queries == keys:  # several texts can share a row: each begins at position 0
+        if position_ids is not None and wanted == keys:  # several texts can share a row: each begins at position 0
             ids = real * (1 + (real * (position_ids == 0)).cumsum(1))
 
         # The decoder counts distances in columns, so all padding moves to the front, and back again afterwards.
@@ -170,14 +183,16 @@ class CapstanModel(CapstanPreTrainedModel):
         back = new.argsort(1)
         tokens = torch.full_like(new, -1) if input_ids is None else input_ids.gather(1, new)
         layers = len(self.blocks)
-        caches: Any = None if cache is None else [_LayerCache(cache, n, layers, back, order) for n in range(layers)]
+        caches: Any = None
+        if cache is not None and self.config.caches_keys:
+            caches = [_LayerCache(cache, layer, layers, back, order) for layer in range(layers)]
         decoder = self.decoder_with(embedding=lambda _: x.take_along_dim(new[..., None], 1), compute_dtype=x.dtype)
         states: list[Tensor] = []
         with ExitStack() as hooks:
             for block in self.blocks if output_hidden_states or self.config.output_hidden_states else ():
                 hooks.enter_context(block.register_forward_pre_hook(lambda _, inputs: states.append(inputs[0])))
             states.append(decoder(tokens, ids.gather(1, order), alone=True, caches=caches))
-        states = [each.take_along_dim(back[..., None].to(each.device), 1) for each in states]
+        states = [each.take_along_dim(back[..., None].to(each.device), 1)[:, -wanted:] for each in states]
         return BaseModelOutputWithPast(states[-1], cache, tuple(states) if len(states) > 1 else None)
 
 

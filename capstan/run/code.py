@@ -16,7 +16,7 @@ import torch
 from capstan.refusal import Refusal
 from model.attention.score_mods import LEARNED_ALIBI
 from model.block import LAYERS
-from model.checks.fingerprint import fingerprint, same_function
+from model.checks.fingerprint import fingerprint, same_function, training_fingerprint
 from model.config import DecoderConfig
 from model.settings import Rule, bind, require
 
@@ -28,7 +28,12 @@ _HARMLESS = {LEARNED_ALIBI, *(f"torch.nn.{name}" for name in torch.nn.modules.ac
 def code_record(config: DecoderConfig) -> dict[str, Any]:
     """The `code` entry of a checkpoint and of summary.json. Outside a git checkout, `commit` and `dirty` are None."""
     commit, diff = _source()
-    return {"commit": commit, "dirty": bool(diff) if commit else None, "fingerprint": fingerprint(config)}
+    return {
+        "commit": commit,
+        "dirty": bool(diff) if commit else None,
+        "fingerprint": fingerprint(config),
+        "training_fingerprint": training_fingerprint(config),
+    }
 
 
 def write_diff(folder: Path) -> None:

@@ -7,6 +7,7 @@ mixer: attention # attention, delta, {_target_: module.Class, ...its arguments},
 dropout: 0.0 # on the output of each mixer and MLP, before the residual sum
 tie_embeddings: true # the head is the embedding matrix
 init_std: 0.02 # divided by sqrt(2 * layers) on the two output projections; narrow models want more
+init_by_name: false # draw each layer's first weights from the seed and its place, so that variants start alike
 compile: true # torch.compile, block by block
 cuda_graph: auto # replay each micro-batch as one CUDA graph: true, false, or auto (see docs/performance.md)
 activation_checkpointing: false # keep only each block's input, and compute the rest again

@@ -17,8 +17,11 @@ class Backend(ABC):
 
     def __init__(self, config: DecoderConfig, device: torch.device, dtype: torch.dtype) -> None:
         self.settings = config.attention
-        self.heads, self.key_heads, self.head_dim = config.heads, config.key_heads, config.head_dim
-        self.device, self.dtype = device, dtype
+        self.heads = config.heads
+        self.key_heads = config.key_heads
+        self.head_dim = config.head_dim
+        self.device = device
+        self.dtype = dtype
         self.tanh: Callable[[Tensor], Tensor] = torch.tanh
         self.compile_options: dict[str, Any] = {}  # for Inductor, wherever this backend's code is compiled
 
@@ -38,5 +41,7 @@ class Backend(ABC):
         """q, k and v as [rows, heads, length, head_dim]. With `repeat`, each query head gets its own k and v."""
         q, k, v = qkv.split([self.heads, self.key_heads, self.key_heads], 2)
         if repeat and self.key_heads != self.heads:
-            k, v = (x.repeat_interleave(self.heads // self.key_heads, 2) for x in (k, v))
+            group = self.heads // self.key_heads
+            k = k.repeat_interleave(group, 2)
+            v = v.repeat_interleave(group, 2)
         return q.transpose(1, 2), k.transpose(1, 2), v.transpose(1, 2)

@@ -14,13 +14,17 @@ class HeadGate(nn.Module):
 
     def __init__(self, width: int, heads: int, last: bool = False) -> None:
         super().__init__()
-        count = min(width, CHANNELS)
-        self.heads, self.first, self.count = heads, (width - count) * last, count
-        self.weight = nn.Parameter(torch.zeros(heads * count))  # flat, so that it trains as the vectors do
+        self.heads = heads
+        self.count = min(width, CHANNELS)
+        self.first = width - self.count if last else 0
+        self.weight = nn.Parameter(torch.zeros(heads * self.count))  # flat, so that it trains as the vectors do
 
     def forward(self, x: Normed) -> Tensor:
         """[batch, length, heads, 1], in at least fp32."""
-        weight, read = self.weight.view(self.heads, -1), slice(self.first, self.first + self.count)
-        weight = weight if x.gain is None else weight * x.gain[read]
-        logits = F.linear(x.values[..., read], weight.to(x.values.dtype))
-        return 2 * torch.sigmoid(logits.to(torch.promote_types(logits.dtype, torch.float32)))[..., None]
+        channels = slice(self.first, self.first + self.count)
+        weight = self.weight.view(self.heads, -1)
+        if x.gain is not None:
+            weight = weight * x.gain[channels]
+        logits = F.linear(x.values[..., channels], weight.to(x.values.dtype))
+        logits = logits.to(torch.promote_types(logits.dtype, torch.float32))
+        return 2 * torch.sigmoid(logits)[..., None]

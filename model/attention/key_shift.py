@@ -18,6 +18,9 @@ def shift_keys(k: Tensor, has_previous: Tensor, before: Tensor | None = None) ->
 
     `before` is the key before the first, which a cache keeps.
     """
-    moves = torch.arange(k.shape[3], device=k.device) * 4 // k.shape[3] % 2 == 1
-    previous = F.pad(k[:, :-1], (0, 0, 0, 0, 1, 0)) if before is None else torch.cat([before, k[:, :-1]], 1)
+    head_dim = k.shape[3]
+    quarter = torch.arange(head_dim, device=k.device) * 4 // head_dim
+    moves = quarter % 2 == 1
+    all_but_last = k[:, :-1]
+    previous = F.pad(all_but_last, (0, 0, 0, 0, 1, 0)) if before is None else torch.cat([before, all_but_last], 1)
     return torch.where(has_previous & moves, previous, k)

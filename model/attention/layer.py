@@ -98,3 +98,7 @@ class Attention(nn.Module):
         else:
             k, v = cache.extend_shifted(k, v, context.follows)
         return context.backend.attend_split(q, k, v, context.plan, self.score_mod, dropout, context.column)
+
+
+def attention_layers(model: nn.Module) -> list[Attention]:
+    return [part for part in model.modules() if isinstance(part, Attention)]

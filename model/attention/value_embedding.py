@@ -28,7 +28,8 @@ class ValueEmbedding(nn.Module):
 def hash_bigrams(tokens: Tensor, has_previous: Tensor) -> Tensor:
     """A number for each token and the one before it in its document, with modded-nanogpt's two multipliers."""
     tokens = tokens.long()
-    return (36313 * tokens) ^ (27191 * F.pad(tokens[:, :-1] + 1, (1, 0)) * has_previous)
+    previous = F.pad(tokens[:, :-1] + 1, (1, 0)) * has_previous  # 0 stands for none
+    return (36313 * tokens) ^ (27191 * previous)
 
 
 def table_rows(config: DecoderConfig, layer: int, tokens: Tensor, bigrams: Tensor | None) -> Tensor | None:

@@ -1,64 +1,126 @@
-"""What the recipe takes for granted about a model, tried on a miniature, since an edit can undo any of it."""
+"""What the recipe takes for granted about a model. An edit or a new layer can undo any of it, so it is tried."""
 
 import itertools
 from collections.abc import Iterator
 from contextlib import contextmanager, suppress
-from dataclasses import replace
-from typing import Any
+from typing import NamedTuple
 
 import torch
-from torch import Tensor
+from torch import Tensor, nn
 
 from model.attention.cache import FixedCache, KeyValueCache
-from model.checks.miniature import DOCUMENT_IDS, TOKENS, miniature
+from model.backends.proof import errors, seeded
+from model.block import other_layers
+from model.checks.miniature import CPU, DOCUMENT_IDS, TOKENS, NoMiniature, is_left_out, layer_context, miniature
+from model.decoder import Decoder
+from model.layer import keeps_state, run_layer
 from model.settings import SettingError
 
-_TEXT = DOCUMENT_IDS[0] == 2
+SEES_LATER_TOKENS = "the model sees later tokens, and so some of its targets"
+SEES_OTHER_TEXTS = "a text's scores depend on its place in the sequence, or on its neighbours"
+
+_TEXT = DOCUMENT_IDS[0] == 2  # the longest of the three documents
+_LATER = torch.arange(len(_TEXT), device=CPU) >= 7  # from that text's third token on
 
 
-@contextmanager
-def _twin(decoder: Any, seed: int = 0) -> Iterator[Any]:
-    with torch.random.fork_rng(devices=[]), torch.no_grad(), torch.device("cpu"):
-        torch.default_generator.manual_seed(seed)
-        yield miniature(type(decoder), replace(decoder.config, layers=min(decoder.config.layers, 4)))
+class Findings(NamedTuple):
+    warning: str = ""  # why the model's losses do not mean what they usually do
+    unchecked: str = ""  # why the checks could not run
 
 
-def _same(one: Tensor, other: Tensor) -> bool:
-    return torch.allclose(one, other, rtol=1e-4, atol=1e-4, equal_nan=True)
+def examine(decoder: Decoder) -> Findings:
+    """Try a miniature of the model. One that a checkpoint could not hold is refused."""
+    try:
+        with _miniature_of(decoder) as small, _miniature_of(decoder, seed=1) as again:
+            states = small(TOKENS, DOCUMENT_IDS, alone=True)
+            again.load_state_dict(small.state_dict())
+            if not _same(again(TOKENS, DOCUMENT_IDS, alone=True), states):
+                raise SettingError(
+                    "The model depends on random numbers that a checkpoint would not hold.\n"
+                    "Keep them in a parameter or a persistent buffer, and draw none in eval mode."
+                )
+            other_ending = small(TOKENS + _LATER, DOCUMENT_IDS, alone=True)
+            if not _same(other_ending[:, ~_LATER], states[:, ~_LATER]):
+                return Findings(SEES_LATER_TOKENS)
+            if not _same(small(TOKENS[:, _TEXT], alone=True), states[:, _TEXT]):
+                return Findings(SEES_OTHER_TEXTS)
+    except NoMiniature as error:
+        return Findings(unchecked=f"causality could not be checked: a copy of the model fails on the CPU ({error})")
+    return Findings()
 
 
-def doubts(decoder: Any) -> str:
-    """Why this model's losses do not mean what they usually do, or nothing. Refuses one that cannot be saved."""
-    # A subclass that takes further arguments cannot be built from here.
-    with suppress(TypeError), _twin(decoder) as twin, _twin(decoder, seed=1) as again:
-        states = twin(TOKENS, DOCUMENT_IDS, alone=True)
-        again.load_state_dict(twin.state_dict())
-        if not _same(again(TOKENS, DOCUMENT_IDS, alone=True), states):
-            raise SettingError(
-                "The model depends on random numbers that a checkpoint would not hold.\n"
-                "Keep them in a parameter or a persistent buffer, and draw none in eval mode."
-            )
-        cut = int(_TEXT.nonzero()[2])
-        later = torch.where(torch.arange(TOKENS.shape[1]) < cut, TOKENS, TOKENS + 1)
-        if not _same(twin(later, DOCUMENT_IDS, alone=True)[:, :cut], states[:, :cut]):
-            return "the model sees later tokens, and so some of its targets"
-        if not _same(twin(TOKENS[:, _TEXT], alone=True), states[:, _TEXT]):
-            return "a text's scores depend on its place in the sequence, or on its neighbours"
+def doubts(decoder: Decoder) -> str:
+    """Why this model's losses do not mean what they usually do, or nothing."""
+    return examine(decoder).warning
+
+
+@torch.no_grad()
+def leak_in(layer: nn.Module, x: Tensor) -> str:
+    """The same for one layer as it trains, on its own device and backend. `x` is [2, 64, width]."""
+    device = x.device
+    context = layer_context(DOCUMENT_IDS.to(device).expand(2, -1))
+    tolerance = 0.005 if x.dtype.itemsize > 2 else 0.02  # the unchanged tokens may round another way
+
+    def first_row(x: Tensor, read: Tensor) -> dict[str, Tensor]:
+        with seeded(device):  # for the same dropout
+            return {"output": run_layer(layer, x, context).value[0, read.to(device)]}
+
+    for warning, kept in ((SEES_LATER_TOKENS, ~_LATER), (SEES_OTHER_TEXTS, _TEXT)):
+        changed = 3 * torch.randn_like(x)
+        changed[0, kept] = x[0, kept]
+        if warning == SEES_LATER_TOKENS:
+            changed[1] = x[1]
+        if errors(first_row(changed, kept), first_row(x, kept))["output"] > tolerance:
+            return warning
     return ""
 
 
-def cache_is_exact(decoder: Any, fixed: bool = False) -> bool:
+def stateless_mixer(decoder: Decoder) -> nn.Module | None:
+    """A mixer that offers no state. It may look further back than any trial reaches, so no cache can serve it."""
+    mixers = (other_layers(block).get("model.mixer") for block in decoder.blocks)
+    return next((mixer for mixer in mixers if mixer is not None and not keeps_state(mixer)), None)
+
+
+def cache_is_exact(decoder: Decoder, fixed: bool = False) -> bool:
     """Whether a padded text that is fed in pieces through the cache gets the states that it gets whole and alone.
 
     With `fixed`, its last tokens take decoding's step, in which the document ids go on past the new token.
     """
-    with suppress(TypeError, RuntimeError, IndexError), _twin(decoder) as twin:
-        text, ids = TOKENS[:, :26], (torch.arange(32)[None] >= 3).int()
-        caches, stops = [KeyValueCache(32) for _ in twin.blocks], (0, 4, 5, 6, 23, *(() if fixed else (26,)))
-        pieces = [twin(text[:, a:b], ids[:, :b], alone=True, caches=caches) for a, b in itertools.pairwise(stops)]
-        for column in torch.arange(stops[-1], 26)[:, None]:
-            views = [FixedCache(cache, 32, column) for cache in caches]
-            so_far = ids * (torch.arange(32) <= column)
-            pieces.append(twin(text[:, column], so_far, alone=True, caches=views, column=column))
-        return _same(torch.cat(pieces, 1)[:, 3:], twin(text[:, 3:], alone=True))
+    if stateless_mixer(decoder) is not None:
+        return False
+    with suppress(TypeError, RuntimeError, IndexError), _miniature_of(decoder) as small:
+        if any(map(is_left_out, small.modules())):
+            return False
+        padding, length, capacity = 3, 26, 32
+        text = TOKENS[:, :length]
+        ids = (torch.arange(capacity)[None] >= padding).int()
+        caches = [KeyValueCache(capacity) for _ in small.blocks]
+
+        pieces = []
+        stops = [0, 1, 4, 5, 6, 23] if fixed else [0, 1, 4, 5, 6, 23, length]
+        for start, stop in itertools.pairwise(stops):
+            pieces.append(small(text[:, start:stop], ids[:, :stop], alone=True, caches=caches))
+        for column in torch.arange(stops[-1], length)[:, None]:
+            views = [FixedCache(cache, capacity, column) for cache in caches]
+            ids_so_far = ids * (torch.arange(capacity) <= column)
+            pieces.append(small(text[:, column], ids_so_far, alone=True, caches=views, column=column))
+
+        if fixed and not all(cache.states.steady for cache in caches):
+            return False
+        return _same(torch.cat(pieces, 1)[:, padding:], small(text[:, padding:], alone=True))
     return False
+
+
+def keys_and_values_suffice(decoder: Decoder) -> bool:
+    """Whether a cache that holds nothing else, as that of Transformers, gives the right states."""
+    return not decoder.has_state and cache_is_exact(decoder)
+
+
+@contextmanager
+def _miniature_of(decoder: Decoder, seed: int = 0) -> Iterator[Decoder]:
+    with seeded(CPU, seed), torch.no_grad(), CPU:
+        yield miniature(type(decoder), decoder.config)
+
+
+def _same(one: Tensor, other: Tensor) -> bool:
+    return torch.allclose(one, other, rtol=1e-4, atol=1e-4, equal_nan=True)

@@ -4,8 +4,6 @@ The column is a tensor, so one recording of the step, as a CUDA graph, serves ev
 of the cache that it looks at. A text that outgrows the span gets a further graph, of twice that span.
 """
 
-import warnings
-from collections.abc import Callable
 from dataclasses import replace
 from functools import lru_cache
 
@@ -14,6 +12,7 @@ from torch import Tensor
 
 from model.attention.cache import FixedCache, KeyValueCache
 from model.backends.hardware import is_nvidia
+from model.backends.proof import waits_for_gpu
 from model.decoder import Decoder
 from model.generation.sampling import Sampling
 
@@ -26,7 +25,9 @@ class Step:
     """Without `fixed` the decoder sees the filled columns alone, for code that takes the last to be the new one."""
 
     def __init__(self, decoder: Decoder, batch: int, length: int, sampling: Sampling, fixed: bool = True) -> None:
-        self.decoder, self.sampling, self.fixed = decoder, sampling, fixed
+        self.decoder = decoder
+        self.sampling = sampling
+        self.fixed = fixed
         self.graphed = fixed and is_nvidia(decoder.head_weight.device)
         self.capacity = _round_up(length, CAPACITY_MULTIPLE)
         self.caches = [KeyValueCache(self.capacity) for _ in decoder.blocks]
@@ -39,8 +40,9 @@ class Step:
         self.waits = False  # whether the model's code turned out to be unfit for a graph
 
     def fits(self, batch: int, length: int, sampling: Sampling) -> bool:
-        same = replace(sampling, seed=self.sampling.seed, max_new_tokens=self.sampling.max_new_tokens) == self.sampling
-        return same and batch == len(self.tokens) and length <= self.capacity
+        """A recorded step holds the rule for sampling, but neither the seed nor the number of tokens."""
+        rule = replace(sampling, seed=self.sampling.seed, max_new_tokens=self.sampling.max_new_tokens)
+        return rule == self.sampling and batch == len(self.tokens) and length <= self.capacity
 
     def cleared_caches(self) -> list[KeyValueCache]:
         for cache in self.caches:
@@ -61,11 +63,13 @@ class Step:
         """The tokens of `count` further steps, as [count, batch]."""
         for _ in range(count):
             if self.graphed:
-                self._replay(min(max(FIRST_SPAN, 1 << (self.length - 1).bit_length()), self.capacity))
+                span = max(FIRST_SPAN, 1 << (self.length - 1).bit_length())
+                self._replay(min(span, self.capacity))
             elif self.fixed:
                 self._step(_round_up(self.length, EAGER_SPAN_MULTIPLE))
             else:
-                tokens, document_ids = self.tokens[:, self.column], self.document_ids[:, : self.length]
+                tokens = self.tokens[:, self.column]
+                document_ids = self.document_ids[:, : self.length]
                 self._choose(self.decoder(tokens, document_ids, alone=True, caches=self.caches))
             self.length += 1
         return self._newest(count)
@@ -76,7 +80,8 @@ class Step:
     def _step(self, span: int) -> None:
         caches = [FixedCache(cache, span, self.column) for cache in self.caches]
         tokens = self.tokens.index_select(1, self.column)
-        self._choose(self.decoder(tokens, self.document_ids[:, :span], alone=True, caches=caches, column=self.column))
+        states = self.decoder(tokens, self.document_ids[:, :span], alone=True, caches=caches, column=self.column)
+        self._choose(states)
 
     def _choose(self, states: Tensor) -> None:
         logits = self.decoder.logits(states[:, -1])[:, : self.decoder.config.vocab_size]
@@ -92,7 +97,7 @@ class Step:
         stream = _side_stream(self.tokens.device)
         stream.wait_stream(torch.cuda.current_stream())
         with torch.cuda.stream(stream):
-            self.waits = _waits_for_gpu(lambda: self._step(span))
+            self.waits = waits_for_gpu(lambda: self._step(span))
         torch.cuda.current_stream().wait_stream(stream)
         if self.waits:  # a recording that fails would leave CUDA unusable, in the middle of a run
             self.graphed = False
@@ -107,19 +112,6 @@ class Step:
 def _side_stream(device: torch.device) -> torch.cuda.Stream:
     """Always the same, because cuBLAS keeps a workspace for each stream that it has met."""
     return torch.cuda.Stream(device)
-
-
-def _waits_for_gpu(work: Callable[[], None]) -> bool:
-    """Do `work`, and tell whether the host waited in it, as it does for `.item()` or a copy to the GPU."""
-    with warnings.catch_warnings(record=True) as caught:
-        warnings.simplefilter("always")
-        before = torch.cuda.get_sync_debug_mode()
-        torch.cuda.set_sync_debug_mode("warn")
-        try:
-            work()
-        finally:
-            torch.cuda.set_sync_debug_mode(before)
-    return any("called a synchronizing" in str(warning.message) for warning in caught)
 
 
 def _round_up(number: int, multiple: int) -> int:

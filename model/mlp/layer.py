@@ -1,4 +1,4 @@
-"""The MLP: down(activation(gate_up(x))).
+"""The dense MLP: down(activation(gate_up(x))).
 
 Its usual activation is SiTU-GLU, the sigmoid-tanh-unit gated linear unit: SwiGLU with both factors softly capped.
 """
@@ -17,6 +17,8 @@ from model.settings import SettingError, bind, build, offer
 
 # (residual, x, gate-and-up weight, down weight, gate cap, up cap) -> residual + MLP(x)
 FusedMLP = Callable[[Tensor, Tensor, Tensor, Tensor, float | None, float | None], Tensor]
+
+_KEY = "model.mlp.activation"
 
 
 def cap(x: Tensor, limit: float | None) -> Tensor:
@@ -39,7 +41,8 @@ ACTIVATIONS: dict[str, Any] = {"situ_glu": situ_glu, "relu2": relu2, "gelu": F.g
 class MLP(nn.Module):
     def __init__(self, config: DecoderConfig, out_std: float) -> None:
         super().__init__()
-        self.gate_cap, self.up_cap = config.mlp.gate_cap, config.mlp.up_cap
+        self.gate_cap = config.mlp.gate_cap
+        self.up_cap = config.mlp.up_cap
         self.activation, self.options, channels = build_activation(config.mlp)
         self.gate_up = Linear(config.width, channels, config.init_std, parts=channels // config.mlp.width)
         self.down = Linear(config.mlp.width, config.width, out_std)
@@ -47,13 +50,14 @@ class MLP(nn.Module):
 
     def forward(self, x: Normed, residual: Tensor) -> Tensor:
         """residual + MLP(x). The sum is taken here because a matrix product can do it on the way."""
-        if self.kernel is None:
-            return residual + self.down(self.activation(self.gate_up(*x), **self.options))
-        weights = self.gate_up.scaled_weight(x.gain), self.down.weight
-        return self.kernel(residual, x.values, *weights, self.gate_cap, self.up_cap)
+        if self.kernel is not None:
+            gate_up = self.gate_up.scaled_weight(x.gain)
+            return self.kernel(residual, x.values, gate_up, self.down.weight, self.gate_cap, self.up_cap)
+        hidden = self.activation(self.gate_up(*x), **self.options)
+        return residual + self.down(hidden)
 
     def use(self, path: str, device: torch.device | None = None, dtype: torch.dtype | None = None) -> None:
-        """Switch to a backend of backends.py. Raises SettingError if its kernel computes something else."""
+        """Switch to that backend. Raises SettingError if its kernel computes something else."""
         from model.mlp.backends import switch
 
         switch(self, path, device or self.down.weight.device, dtype)
@@ -61,18 +65,32 @@ class MLP(nn.Module):
 
 def build_activation(settings: MLPConfig) -> tuple[Callable[..., Tensor], dict[str, Any], int]:
     """The activation, its further arguments, and the channels that it reads: twice the MLP's width if it is gated."""
-    key, named, width = "model.mlp.activation", settings.activation, settings.width
-    if isinstance(named, str) and named not in ACTIVATIONS:
-        raise SettingError(f"{key} must be one of {', '.join(ACTIVATIONS)}, or {{_target_: module.Name}}. Got {named}.")
-    target = bind(key, {"_target_": named} if isinstance(named, str) else named, ACTIVATIONS)
-    target = offer(target, gate_cap=settings.gate_cap, up_cap=settings.up_cap, width=width)
-    activation, options = (build(key, target), {}) if isinstance(target.func, type) else (target.func, target.keywords)
-    tried = copy.deepcopy(activation).to_empty(device="cpu") if isinstance(activation, nn.Module) else activation
+    named = settings.activation
+    if isinstance(named, str):
+        if named not in ACTIVATIONS:
+            choices = ", ".join(ACTIVATIONS)
+            raise SettingError(f"{_KEY} must be one of {choices}, or {{_target_: module.Name}}. Got {named}.")
+        named = {"_target_": named}
+    target = bind(_KEY, named, ACTIVATIONS)
+    target = offer(target, gate_cap=settings.gate_cap, up_cap=settings.up_cap, width=settings.width)
+
+    if isinstance(target.func, type):
+        activation, options = build(_KEY, target), {}
+    else:
+        activation, options = target.func, target.keywords
+    return activation, options, _channels_read(activation, options, settings.width)
+
+
+def _channels_read(activation: Callable[..., Tensor], options: dict[str, Any], width: int) -> int:
+    if isinstance(activation, nn.Module):  # it may have been built on the meta device
+        activation = copy.deepcopy(activation).to_empty(device="cpu")
     reason = ""
     for channels in (2 * width, width):
         try:
-            if tried(torch.zeros(1, 1, channels, device="cpu"), **options).shape == (1, 1, width):
-                return activation, options, channels
+            out = activation(torch.zeros(1, 1, channels, device="cpu"), **options)
         except (RuntimeError, TypeError) as error:  # a weight for each channel fits only one of the two
             reason = f"\nIt raised {type(error).__name__}: {str(error).splitlines()[0]}"
-    raise SettingError(f"{key} must map [..., {width}], or [..., {2 * width}] if gated, to [..., {width}].{reason}")
+            continue
+        if out.shape == (1, 1, width):
+            return channels
+    raise SettingError(f"{_KEY} must map [..., {width}], or [..., {2 * width}] if gated, to [..., {width}].{reason}")

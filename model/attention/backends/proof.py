@@ -2,54 +2,79 @@
 
 import copy
 from dataclasses import replace
-from functools import partial
-from typing import Any
+from typing import TYPE_CHECKING
 
 import torch
-from torch import Tensor
+from torch import Tensor, nn
 
 from model.attention.backend import Backend
+from model.attention.layer import attention_layers
 from model.attention.mask import Mask
 from model.backends.proof import Mismatch, compare, results, trial
+
+if TYPE_CHECKING:
+    from model.decoder import Decoder
 
 # For ordinary scores, three or more times what rounding gives. At the cap, room for the approximate tanh's worst case.
 TOLERANCES = {torch.float32: (0.002, 0.03), torch.float16: (0.002, 0.03), torch.bfloat16: (0.01, 0.03)}
 
 
-def prove(backend: Backend, decoder: Any) -> None:
+def prove(backend: Backend, decoder: "Decoder") -> None:
     """Raise Mismatch unless `backend` attends as the decoder's reference does, in each kind of layer."""
-    config, device, settings = decoder.config, backend.device, decoder.config.attention
-    length = 384 if device.type == "cuda" else 96
+    device = backend.device
     with trial(device):
-        ids, custom = _documents(length, device), copy.deepcopy(decoder.blocks[0].attention.score_mod)
-        custom = custom and custom.to(device).requires_grad_(False)
-        for layer in config.kinds.values():
+        score_mod = copy.deepcopy(attention_layers(decoder)[0].score_mod)
+        if score_mod is not None:
+            score_mod.to(device).requires_grad_(False)
+        for layer in decoder.config.kinds.values():
             if backend.reads_first_keys:
-                for alone in (False, True):
-                    _prove_first_keys(decoder, layer, alone, device)
-            mask = decoder.mask(ids, layer=layer)  # its limits shrink, so as to lie within the input
-            mask = replace(mask, window=mask.window and min(mask.window, 45), chunk_size=mask.chunk_size and 70)
-            sizes = (1.2, (settings.softcap / 2) ** 0.5) if settings.softcap else (1.2,)
-            for size, tolerance in zip(sizes, TOLERANCES.get(backend.dtype, (1e-4, 1e-4)), strict=False):
-                qkv = torch.randn(2, length, config.heads + 2 * config.key_heads, config.head_dim, device=device)
-                qkv = (size * qkv).to(backend.dtype).requires_grad_()
-                sides = (partial(b.attend, qkv, b.plan(mask, ids), custom, 0.0) for b in (backend, decoder.reference))
-                fast, plain = (results(side, {"q, k and v": qkv}) for side in sides)
-                compare(fast, plain, tolerance)
+                _prove_first_keys(decoder, layer, alone=False, device=device)
+                _prove_first_keys(decoder, layer, alone=True, device=device)
+            _prove_scores(backend, decoder, layer, score_mod)
+
+
+def _prove_scores(backend: Backend, decoder: "Decoder", layer: int, score_mod: nn.Module | None) -> None:
+    config, device = decoder.config, backend.device
+    length = 384 if device.type == "cuda" else 96
+    ids = _documents(length, device)
+    mask = decoder.mask(ids, layer=layer)
+    if mask.window:  # the limits shrink, so as to lie within the input
+        mask = replace(mask, window=min(mask.window, 45))
+    if mask.chunk_size:
+        mask = replace(mask, chunk_size=70)
+
+    def attend(side: Backend, qkv: Tensor) -> dict[str, Tensor]:
+        plan = side.plan(mask, ids)
+        return results(lambda: side.attend(qkv, plan, score_mod, 0.0), {"q, k and v": qkv})
+
+    ordinary, at_the_cap = TOLERANCES.get(backend.dtype, (1e-4, 1e-4))
+    cases = [(1.2, ordinary)]
+    if config.attention.softcap:
+        cases.append(((config.attention.softcap / 2) ** 0.5, at_the_cap))
+    for size, tolerance in cases:
+        qkv = size * torch.randn(2, length, config.heads + 2 * config.key_heads, config.head_dim, device=device)
+        qkv = qkv.to(backend.dtype).requires_grad_()
+        compare(attend(backend, qkv), attend(decoder.reference, qkv), tolerance)
+
+
+def _prove_first_keys(decoder: "Decoder", layer: int, alone: bool, device: torch.device) -> None:
+    """A mask can differ only far back, or past a window's end. Booleans are cheap enough to look that far."""
+    window, _ = decoder.config.attention.kind(layer)
+    reach = max(window or 0, decoder.config.attention.chunk_size or 0)
+    shortest = 4096 if device.type == "cuda" else 256
+    length = min(max(shortest, 2 * reach), 8192)
+
+    mask: Mask = decoder.mask(_documents(length, device), alone, layer)
+    columns = torch.arange(length, device=device)
+    first_keys = mask.first_keys(length, length, device)
+    in_the_run = (columns >= first_keys[..., None]) & (columns <= columns[:, None])
+    if (in_the_run[:, None] != mask.visible(length, length, device)).any():
+        raise Mismatch("its mask, from Mask.first_keys, differs from Mask.visible")
 
 
 def _documents(length: int, device: torch.device) -> Tensor:
     """Two sequences: one document, and three with padding."""
-    at = torch.arange(length, device=device)
-    return torch.stack([torch.ones_like(at), (1 + (at > 6) + (at > length // 3)) * (at < length - 5)]).int()
-
-
-def _prove_first_keys(decoder: Any, layer: int, alone: bool, device: torch.device) -> None:
-    """A mask can differ only far back, or past a window's end. Booleans are cheap enough to look that far."""
-    limits = decoder.config.attention.kind(layer)[0] or 0, decoder.config.attention.chunk_size or 0
-    length = min(max(4096 if device.type == "cuda" else 256, 2 * max(limits)), 8192)
-    mask: Mask = decoder.mask(_documents(length, device), alone, layer)
-    at = torch.arange(length, device=device)
-    run = (at >= mask.first_keys(length, length, device)[..., None]) & (at <= at[:, None])
-    if (run[:, None] != mask.visible(length, length, device)).any():
-        raise Mismatch("its mask, from Mask.first_keys, differs from Mask.visible")
+    columns = torch.arange(length, device=device)
+    three = 1 + (columns > 6) + (columns > length // 3)
+    three[-5:] = 0
+    return torch.stack([torch.ones_like(three), three]).int()

@@ -1,30 +1,37 @@
-"""The ways to compute the MLP, the choice among them, and the trial that a kernel must pass."""
+"""The ways to compute the dense MLP, the choice among them, and the trial that a kernel must pass."""
 
 import copy
-import pkgutil
 from collections.abc import Callable
-from typing import Any, NamedTuple
+from typing import TYPE_CHECKING, NamedTuple
 
 import torch
 
+from model.backends.choice import Choice, first_able, load
+from model.backends.choice import Needs as Needs
 from model.backends.hardware import has_capability, is_hopper, triton_obstacle
 from model.backends.proof import compare_kernel, scramble, trial
 from model.config import DecoderConfig
 from model.linear import Normed
-from model.settings import SettingError
 
-Needs = dict[str, Any]  # each need in words, and whether it is met
+if TYPE_CHECKING:
+    from model.mlp.layer import MLP, FusedMLP
+
+
+def _no_needs(config: DecoderConfig, device: torch.device, dtype: torch.dtype) -> Needs:
+    return {}
 
 
 def _glu_needs(config: DecoderConfig, device: torch.device, dtype: torch.dtype) -> Needs:
+    no_triton = triton_obstacle(device)
     return {
-        f"Triton, {triton_obstacle(device)}": not triton_obstacle(device),
+        f"Triton, {no_triton}": not no_triton,
         "model.mlp.activation=situ_glu": config.mlp.activation == "situ_glu",
     }
 
 
 def _fused_needs(config: DecoderConfig, device: torch.device, dtype: torch.dtype) -> Needs:
-    return _glu_needs(config, device, dtype) | {
+    return {
+        **_glu_needs(config, device, dtype),
         "bf16 on a Hopper GPU": is_hopper(device) and dtype == torch.bfloat16,
         "widths in multiples of 8": config.width % 8 == config.mlp.width % 8 == 0,
     }
@@ -43,8 +50,8 @@ def _fp8_needs(config: DecoderConfig, device: torch.device, dtype: torch.dtype) 
 
 class Backend(NamedTuple):
     computes: str
-    code: str | None = None  # module.function, imported only when it is chosen: Triton exists on Linux only
-    needs: Callable[[DecoderConfig, torch.device, torch.dtype], Needs] = lambda *_: {}
+    code: str | None = None  # module.function
+    needs: Callable[[DecoderConfig, torch.device, torch.dtype], Needs] = _no_needs
     tolerances: tuple[float, float] = (0.01, 0.01)  # on ordinary values and at the caps; bf16 rounds by 0.004
     dtype: torch.dtype = torch.float32  # to try it in, unless the caller names one
 
@@ -58,43 +65,47 @@ BACKENDS = {
 }
 
 
-def choose(config: DecoderConfig, device: torch.device, dtype: torch.dtype) -> tuple[str, str | None]:
-    """The backend, and the setting that names it if one does."""
-    unmet = {
-        name: next((need for need, met in backend.needs(config, device, dtype).items() if not met), None)
-        for name, backend in BACKENDS.items()
-    }
+def choose(config: DecoderConfig, device: torch.device, dtype: torch.dtype) -> Choice:
     if config.fp8:
-        name, setting, otherwise = "triton fp8", "model.fp8=true", "model.fp8=false"
-    elif (name := config.mlp.backend) != "auto":
-        setting, otherwise = f"model.mlp.backend={name}", "model.mlp.backend=auto"
+        names, setting = ["triton fp8"], "model.fp8=true"
+    elif config.mlp.backend != "auto":
+        names, setting = [config.mlp.backend], f"model.mlp.backend={config.mlp.backend}"
     else:
-        return next(name for name in BACKENDS if name != "triton fp8" and not unmet[name]), None
-    if unmet[name]:
-        raise SettingError(f"{setting} needs {unmet[name]}.\nChange that, or set {otherwise}.")
-    return name, setting
+        names, setting = ["triton fused", "triton", "torch"], None
+    return first_able({name: BACKENDS[name].needs(config, device, dtype) for name in names}, setting)
 
 
-def switch(mlp: Any, name: str, device: torch.device, dtype: torch.dtype | None) -> None:
+def switch(mlp: "MLP", name: str, device: torch.device, dtype: torch.dtype | None) -> None:
     """Give `mlp` that backend's kernel, once a copy of it has computed the same with the kernel as without."""
-    backend, mlp.kernel = BACKENDS[name], None
+    backend = BACKENDS[name]
+    mlp.kernel = None
     if backend.code is None:
         return
-    dtype, kernel = dtype or backend.dtype, pkgutil.resolve_name(f"{__package__}.{backend.code}")
-    if name == "triton fp8":  # it validates on this one, whose trial is also the finer
+    dtype = dtype or backend.dtype
+    if name == "triton fp8":  # it validates on `triton`, whose trial is also the finer
         switch(mlp, "triton", device, dtype)
         mlp.kernel = None
+
+    kernel = load(__package__, backend.code)
+    at_the_caps = max(mlp.gate_cap or 4.0, mlp.up_cap or 4.0)
     with trial(device):
-        twin, width = copy.deepcopy(mlp).to(device).train(), mlp.down.weight.shape[0]
-        sizes = 1.5, max(mlp.gate_cap or 4.0, mlp.up_cap or 4.0)
-        for size, tolerance in zip(sizes, backend.tolerances, strict=True):
-            x, residual = torch.randn(2, 2, 32, width, device=device).to(dtype)
-            gain = 1 + 0.3 * torch.randn(width, device=device)
-            inputs = {"the input": x, "the norm's gain": gain, "the residual": 0.1 * residual}
-            inputs = {key: value.clone().requires_grad_() for key, value in inputs.items()}
-            x, gain, residual = inputs.values()
-            tolerance /= 10 if dtype == torch.float32 and name == "triton" else 1
-            inputs |= scramble(twin, size)
-            twin.down.weight.data /= size
-            compare_kernel(twin, kernel, (Normed(x, gain), residual), inputs, tolerance)
+        copied = copy.deepcopy(mlp).to(device).train()
+        for size, tolerance in zip((1.5, at_the_caps), backend.tolerances, strict=True):
+            if name == "triton" and dtype == torch.float32:
+                tolerance /= 10
+            _compare(copied, kernel, size, dtype, tolerance)
     mlp.kernel = kernel
+
+
+def _compare(mlp: "MLP", kernel: "FusedMLP", size: float, dtype: torch.dtype, tolerance: float) -> None:
+    """On new weights, with which the gates have about that `size`."""
+    width, device = mlp.down.out_features, mlp.down.weight.device
+    x, residual = torch.randn(2, 2, 32, width, device=device).to(dtype)
+    x = x.clone().requires_grad_()
+    residual = (0.1 * residual).requires_grad_()
+    gain = (1 + 0.3 * torch.randn(width, device=device)).requires_grad_()
+    weights = scramble(mlp, size)
+    for weight in mlp.down.parameters():
+        weight.data /= size
+    inputs = {"the input": x, "the norm's gain": gain, "the residual": residual, **weights}
+    compare_kernel(mlp, kernel, (Normed(x, gain), residual), inputs, tolerance)

@@ -1,0 +1,144 @@
+"""Set up the layers that are neither attention nor the dense MLP, knowing only the contract in model/layer.py.
+
+A copy of each, with random weights, runs on the run's device. That shows whether its own backend is right, whether it
+is causal, and whether it can be compiled and recorded in a CUDA graph.
+"""
+
+import random
+from collections import defaultdict
+from dataclasses import dataclass, field
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+
+from model.backends.choice import Choice, settle
+from model.backends.compiling import trace_whole
+from model.backends.copying import independent_copy, sharing_copy
+from model.backends.proof import compare, in_brief, results, scramble, seeded, trial, waits_for_gpu
+from model.block import attends, other_layers
+from model.checks.miniature import CPU, DOCUMENT_IDS, NoMiniature, is_left_out, layer_context, miniature
+from model.checks.soundness import leak_in
+from model.decoder import Decoder
+from model.layer import run_layer
+
+
+@dataclass
+class LayerPaths:
+    lines: dict[str, str] = field(default_factory=dict)  # by the layer's name in the config: where and how it runs
+    warning: str = ""
+    capturable: bool = True  # in a CUDA graph
+
+
+def prepare_layers(decoder: Decoder, device: torch.device, dtype: torch.dtype) -> LayerPaths:
+    paths = LayerPaths()
+    if not decoder.has_other_layers:
+        return paths
+    config = decoder.config
+    left_out = _left_out_of_the_miniature(decoder)
+    places: dict[str, dict[str, list[int]]] = defaultdict(lambda: defaultdict(list))  # by name and description
+    obstacles: dict[str, str | None] = {}
+
+    for number, block in enumerate(decoder.blocks):
+        for key, layer in other_layers(block).items():
+            name = str(config.slots(number)[key]["_target_"])
+            with seeded(device), device, torch.inference_mode(False), torch.enable_grad():
+                tried = _Tried(layer, config.width, device, dtype)
+                notes = [tried.prepare()]
+                leak = leak_in(tried.copy, tried.x)
+                likeness = repr((config.slots(number)[key], notes))
+                if likeness not in obstacles and (config.compile or config.cuda_graph is True):
+                    obstacles[likeness] = tried.obstacle_to_compiling()
+
+            if leak and not paths.warning:
+                paths.warning = f"{leak} ({name} in layer {number})"
+            if obstacles.get(likeness):
+                vars(layer)["compilable"] = False
+                paths.capturable = False
+                notes.append(f"its blocks are not compiled, and no CUDA graph is used, since {obstacles[likeness]}")
+            elif config.compile:
+                notes[0] += " (compiled)"
+            if (number, key) in left_out:
+                notes.append("its narrow copy does not run on the CPU, so the fingerprint and the cache leave it out")
+            if key == "model.mixer" and not attends(block) and config.attention.value_embedding(number):
+                notes.append("it takes no value embedding")
+            places[name]["; ".join(notes)].append(number)
+
+    for name, descriptions in places.items():
+        paths.lines[name] = ". ".join(f"{_in_layers(numbers)}: {text}" for text, numbers in descriptions.items())
+    return paths
+
+
+class _Tried:
+    """A layer, a copy of it to try, and an input."""
+
+    def __init__(self, layer: nn.Module, width: int, device: torch.device, dtype: torch.dtype) -> None:
+        self.layer: Any = layer
+        self.device = device
+        self.dtype = dtype
+        self.copy: Any = independent_copy(layer).to(device).train()
+        self.x = torch.randn(2, DOCUMENT_IDS.shape[1], width, device=device).to(dtype).requires_grad_()
+        self.inputs = {"the input": self.x, **scramble(self.copy, 1.0)}
+        self.context = layer_context(DOCUMENT_IDS.to(device).expand(2, -1).contiguous())
+
+    def run(self, layer: nn.Module) -> Tensor:
+        return run_layer(layer, self.x, self.context).value
+
+    def prepare(self) -> str:
+        """Let the layer take its own backend, if it has one that computes what the layer does without."""
+        if not hasattr(self.layer, "prepare"):
+            return "torch"
+        plain = results(lambda: self.run(self.copy), self.inputs)
+        prepared = sharing_copy(self.copy)
+
+        def switch(name: str) -> None:
+            if name != "torch":
+                with trial(self.device):
+                    tolerance = 0.01 if self.dtype.itemsize > 2 else 0.05  # both sides round, and fp32 may be TF32
+                    compare(results(lambda: self.run(prepared), self.inputs), plain, tolerance)
+
+        settled = settle("layer", Choice(prepared.prepare(self.device, self.dtype)), switch, "torch", strict=False)
+        if settled.left:
+            return f"torch; {settled.left}"
+        self.copy = prepared
+        return self.layer.prepare(self.device, self.dtype)
+
+    def obstacle_to_compiling(self) -> str | None:
+        """Compiled code and a CUDA graph repeat what the layer did once, whatever its Python would do the next time."""
+        if not getattr(self.copy, "compilable", True):
+            return "it says that it cannot be compiled"
+        results(lambda: self.run(self.copy), self.inputs)  # a first call may fill a cache, or build a kernel
+        before = self._python_state()
+        if self.device.type != "cuda":
+            self.run(self.copy)
+        elif waits_for_gpu(lambda: self.run(self.copy).sum().backward()):
+            return "it makes the host wait for the GPU"
+        if self._python_state() != before:
+            return "it changes a Python value, or draws one at random"
+        try:
+            trace_whole(run_layer, self.copy, self.x, self.context)
+        except Exception as error:  # Dynamo has many kinds
+            return f"torch.compile cannot trace it whole ({in_brief(error)})"
+        return None
+
+    def _python_state(self) -> list[Any]:
+        attributes = (value for part in self.copy.modules() for value in vars(part).values())
+        return [random.getstate(), *(value for value in attributes if isinstance(value, int | float))]
+
+
+def _left_out_of_the_miniature(decoder: Decoder) -> set[tuple[int, str]]:
+    try:
+        with seeded(CPU), CPU:
+            blocks = miniature(type(decoder), decoder.config).blocks
+    except NoMiniature:  # which the run says in a line of its own
+        return set()
+    slots = ((number, key, layer) for number, block in enumerate(blocks) for key, layer in other_layers(block).items())
+    return {(number, key) for number, key, layer in slots if is_left_out(layer)}
+
+
+def _in_layers(numbers: list[int]) -> str:
+    if len(numbers) == 1:
+        return f"layer {numbers[0]}"
+    if numbers == list(range(numbers[0], numbers[-1] + 1)):
+        return f"layers {numbers[0]} to {numbers[-1]}"
+    return f"layers {', '.join(map(str, numbers))}"
