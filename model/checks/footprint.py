@@ -1,28 +1,49 @@
 """What a step needs of each GPU: memory, and bytes sent to the others."""
 
+from collections.abc import Iterable
+from functools import lru_cache, partial
 from typing import NamedTuple
 
 import torch
-from torch import nn
+from torch import Tensor, nn
 
+from model.block import attends, build_layer, other_layers
+from model.checks.activations import Kept, measure_layer
+from model.config import DecoderConfig
 from model.decoder import Decoder
+from model.optim.weights import muon_weights
 
-LOSS_CHUNK = 4096  # tokens whose logits exist at once
+LOSS_CHUNK = 4096  # tokens whose logits exist at once, by default
+
+
+class Extras(NamedTuple):
+    """What counts beside the model and the batch."""
+
+    chunk_rows: int = LOSS_CHUNK
+    sampled_softmax: int | None = None
+    teacher: int = 0  # bytes of the frozen weights that the objective holds
+    copies: int = 0  # of the trained weights, in fp32: their average, or gradients beside DDP's buckets
+    device: torch.device = torch.device("cpu")  # for which layers choose their kernels
+
+
+_NO_EXTRAS = Extras()
 
 
 class _Sizes(NamedTuple):
     """Counts of weights."""
 
     all: int
+    trained: int
+    muon: int
     block: int  # of the largest block
     outside: int  # the blocks
-    matrices: int  # in the blocks, without lookup tables: Muon's
 
 
 def state_memory(decoder: Decoder, optimizer: str = "adamw", ranks: int = 1, sharded: bool = False) -> int:
     """Bytes of a rank's weights, gradients and optimizer state, all fp32. AdamW keeps two moments, and Muon one."""
     sizes = _sizes(decoder)
-    return 4 * (4 * sizes.all - sizes.matrices * (optimizer == "muon")) // (ranks if sharded else 1)
+    moments = 2 * sizes.trained - (sizes.muon if optimizer == "muon" else 0)
+    return 4 * (sizes.all + sizes.trained + moments) // (ranks if sharded else 1)
 
 
 def gpu_memory(
@@ -34,30 +55,32 @@ def gpu_memory(
     ranks: int = 1,
     sharded: bool = False,
     seq_len: int = 2048,
+    extras: Extras = _NO_EXTRAS,
 ) -> int:
     """The most bytes that PyTorch allocates in a step, with micro-batches of `tokens`. `decoder` may be on `meta`.
 
-    That is where the backward pass starts. It holds for compiled blocks; uncompiled ones keep more.
+    That is usually where the backward pass starts. It holds for compiled blocks; uncompiled ones keep more.
     """
-    config, sizes, size = decoder.config, _sizes(decoder), dtype.itemsize
-    state = state_memory(decoder, optimizer, ranks, sharded)
-    # A block keeps its two normalised inputs, q, k, v, attention's output, two MLP activations, and its cast matrices.
-    channels = 4 * config.width + 2 * config.key_heads * config.head_dim + 2 * config.mlp.width
-    block = size * (tokens * channels + sizes.matrices // config.layers * (size < 4))
-    scores, attention = tokens * config.heads * seq_len, config.attention
-    copies = 2 if attention.backend == "reference" else int(list(attention.sdpa_backends or ())[:1] == ["math"])
-    block += 4 * copies * scores  # only these backends write the scores out, in fp32
-    kept = config.layers * block
+    config = decoder.config
+    sizes = _sizes(decoder)
+    gradients = 4 * sizes.trained // (ranks if sharded else 1)
+    held = state_memory(decoder, optimizer, ranks, sharded) + extras.copies * gradients + extras.teacher
+    if sharded:
+        held += 4 * (sizes.outside + 3 * sizes.block)  # gathered
+
+    blocks = [kept.total(tokens) for kept in _kept_by_blocks(decoder, seq_len, dtype, extras.device)]
+    activations = sum(blocks)
     if config.activation_checkpointing:
-        kept = 2 * block + config.layers * size * tokens * config.width
-    logits = min(tokens, LOSS_CHUNK) * config.padded_vocab_size
-    passing = size * (logits + 3 * tokens * config.width) + (4 + size) * decoder.head_weight.numel()
-    passing += 6 * scores * bool(copies) + (2 * logits + 7 * tokens * config.mlp.width) * config.fp8
-    gathered = 4 * (sizes.outside + 3 * sizes.block) * sharded
-    # The first micro-batch finds no gradients, except in DDP's buckets.
-    no_gradients = micro_batches == 1 and (sharded or ranks == 1)
-    absent = 4 * sizes.all // ranks * no_gradients
-    return state + gathered + max(kept + passing - absent, 0)
+        activations = 2 * max(blocks) + len(blocks) * dtype.itemsize * tokens * config.width
+
+    training = activations + _passing(decoder, tokens, dtype, seq_len, extras)
+    validating = dtype.itemsize * min(tokens, extras.chunk_rows) * config.padded_vocab_size  # never sampled
+    # Gradients exist only from the first backward pass to the end of a step, except in DDP's buckets.
+    if sharded or ranks == 1:
+        validating -= gradients
+        training -= gradients if micro_batches == 1 else 0
+    # Without activations, the health check copies the weights, and DDP replaces its buckets once.
+    return held + max(training, validating, gradients)
 
 
 def bytes_sent(
@@ -70,18 +93,82 @@ def bytes_sent(
 ) -> int:
     """What a rank sends in a step, on average, with ring collectives. Muon's matrices travel in `dtype`."""
     sizes = _sizes(decoder)
-    muon = dtype.itemsize * sizes.matrices * (optimizer == "muon")
-    if sharded:  # all weights for the forward pass, the blocks' again for the backward pass, and all gradients
-        total = micro_batches * 4 * (3 * sizes.all - sizes.outside) + 2 * muon // ranks
+    muon = dtype.itemsize * sizes.muon if optimizer == "muon" else 0
+    if sharded:  # all weights for the forward pass, the blocks' again for the backward pass, and the gradients
+        total = micro_batches * 4 * (2 * sizes.all - sizes.outside + sizes.trained) + 2 * muon // ranks
     else:
-        total = 2 * 4 * sizes.all + muon
+        total = 2 * 4 * sizes.trained + muon
     return total * (ranks - 1) // ranks
 
 
-def _sizes(decoder: Decoder) -> _Sizes:
-    def count(module: nn.Module) -> int:
-        return sum(weight.numel() for weight in module.parameters())
+def _passing(decoder: Decoder, tokens: int, dtype: torch.dtype, seq_len: int, extras: Extras) -> int:
+    """Bytes that come and go on top of the activations: the loss's buffers, and the last block's gradients."""
+    config = decoder.config
+    classes = min(extras.sampled_softmax or config.padded_vocab_size, config.padded_vocab_size)
+    logits = min(tokens, extras.chunk_rows) * classes
+    head = (4 + dtype.itemsize) * decoder.head_weight.numel()  # its gradient, and its cast copy
 
-    tables = {part.weight for part in decoder.modules() if isinstance(part, nn.Embedding)}
-    matrices = sum(w.numel() for w in decoder.blocks.parameters() if w.ndim == 2 and w not in tables)
-    return _Sizes(count(decoder), max(map(count, decoder.blocks)), count(decoder) - count(decoder.blocks), matrices)
+    total = dtype.itemsize * (logits + 3 * tokens * config.width) + head
+    if extras.teacher:  # its logits and the student's gradient, and a second gradient of the head
+        total += 2 * dtype.itemsize * logits + head
+    if config.fp8:
+        total += 2 * logits + 7 * tokens * config.mlp.width
+    if decoder.has_attention and _copies_of_scores(config):
+        total += 6 * tokens * config.heads * seq_len
+    return total
+
+
+@lru_cache(maxsize=2)
+def _kept_by_blocks(decoder: Decoder, seq_len: int, dtype: torch.dtype, device: torch.device) -> list[Kept]:
+    """For the backward pass. Attention and the dense MLP have formulas, and each other kind of layer is measured."""
+    config = decoder.config
+    measured: dict[tuple[str, int], Kept] = {}
+    blocks = []
+    for layer, block in enumerate(decoder.blocks):
+        others = other_layers(block)
+        slots = [Kept(_cast_matrices(block, others.values(), dtype), 0)]
+        if attends(block):  # its input, q, k, v and its output
+            channels = config.width + 2 * (config.heads + config.key_heads) * config.head_dim
+            scores = 4 * _copies_of_scores(config) * config.heads * seq_len
+            slots.append(Kept(0, dtype.itemsize * channels + scores))
+        if "model.mlp.layer" not in others:  # its input and two activations
+            slots.append(Kept(0, dtype.itemsize * (config.width + 2 * config.mlp.width)))
+        for key, module in others.items():
+            kind = repr(config.slots(layer)[key]), _count(module.parameters())
+            if kind not in measured:
+                build = partial(build_layer, key, config, layer)
+                measured[kind] = measure_layer(build, config.width, seq_len, device, dtype, config.compile)
+            slots.append(measured[kind])
+        blocks.append(Kept(sum(slot.fixed for slot in slots), sum(slot.per_token for slot in slots)))
+    return blocks
+
+
+def _cast_matrices(block: nn.Module, measured: Iterable[nn.Module], dtype: torch.dtype) -> int:
+    """Bytes of the projections' weights in the compute dtype."""
+    if dtype == torch.float32:
+        return 0
+    left_out = {part for layer in measured for part in layer.modules()}
+    projections = [part for part in block.modules() if isinstance(part, nn.Linear) and part not in left_out]
+    return dtype.itemsize * sum(part.in_features * part.out_features for part in projections)
+
+
+def _copies_of_scores(config: DecoderConfig) -> int:
+    """Only these backends write the attention scores out, in fp32."""
+    if config.attention.backend == "reference":
+        return 2
+    return int(list(config.attention.sdpa_backends or ())[:1] == ["math"])
+
+
+def _sizes(decoder: Decoder) -> _Sizes:
+    everything = _count(decoder.parameters())
+    return _Sizes(
+        all=everything,
+        trained=_count(weight for weight in decoder.parameters() if weight.requires_grad),
+        muon=_count(muon_weights(decoder)),
+        block=max(_count(block.parameters()) for block in decoder.blocks),
+        outside=everything - _count(decoder.blocks.parameters()),
+    )
+
+
+def _count(weights: Iterable[Tensor]) -> int:
+    return sum(weight.numel() for weight in weights)

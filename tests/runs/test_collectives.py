@@ -53,7 +53,7 @@ def test_an_error_on_one_rank(runner, strategy):
     assert_one_ended_early(runner.folder / "run", rank=1)
 
 
-@pytest.mark.parametrize("job, at", [("samples", "gather")])
+@pytest.mark.parametrize("job, at", [("samples", "gather"), ("health", "update")])
 def test_a_side_job_that_fails_while_others_wait_for_shards_ends_the_run(runner, job, at):
     settings = f"callbacks.{job}.every_n_steps=3", "callbacks.checkpoints.every_n_steps=2"
     output = record(runner, "fsdp2", *SHORT, *settings, callback("NoRoom", step=3, at=at), code=1)

@@ -5,6 +5,7 @@ from types import SimpleNamespace
 
 import pytest
 import torch
+from tokenizers import Tokenizer, decoders, models, pre_tokenizers
 
 from capstan.config import compose, resolve
 from capstan.config.fit import GIB, fit_batch
@@ -26,7 +27,7 @@ def fit(monkeypatch):
             SimpleNamespace(**config["data"]),
         )
         hardware = Hardware(torch.device("cuda"), torch.bfloat16, [0], None)
-        line = fit_batch(model, config["optim"]["name"], data, hardware, False, data.batch_size == "auto")
+        line = fit_batch(model, config["optim"]["name"], data, hardware, False, data.batch_size == "auto", config)
         return data.batch_size, line
 
     return call
@@ -44,13 +45,67 @@ def test_a_small_card_is_told_the_batch_size_that_fits(fit, capsys):
         fit(8, "experiment=large", "data.batch_size=auto")
 
 
+@pytest.mark.parametrize(
+    "setting",
+    ["loss.chunk_rows=32768", "trainer.average_weights=true", "trainer.strategy=ddp_find_unused_parameters_true"],
+)
+def test_what_else_takes_memory_leaves_a_smaller_batch(fit, setting):
+    roomy = "experiment=medium", "data.batch_size=auto", "data.global_batch_size=1024"
+    assert fit(24, *roomy, setting)[0] < fit(24, *roomy)[0]
+
+
+SMALL = (
+    *("trainer.accelerator=cuda", "trainer.precision=bf16-mixed", "model.compile=true"),
+    *("model.layers=8", "model.width=768", "model.heads=6", "model.mlp.width=2048"),
+    *("data.path=null", "data.valid_path=null", "data.seq_len=2048", "data.batch_size=8", "data.global_batch_size=8"),
+    *("trainer.max_steps=4", "trainer.limit_val_batches=0", "callbacks=none"),
+)
+PEAKS = {
+    "ddp with accumulation": ("trainer.strategy=ddp", "data.global_batch_size=16"),
+    "ddp that finds unused weights": ("trainer.strategy=ddp_find_unused_parameters_true", "data.global_batch_size=16"),
+    "large chunks of the loss": ("loss.chunk_rows=16384",),
+    "sampled softmax": ("loss.sampled_softmax=4096",),
+    "delta": ("model.mixer=[delta,delta,delta,attention]",),
+    "experts": ("model.mlp.layer=experts", "optim.name=muon"),
+    "a user's layer": ("model.mlp.layer={_target_:tests.model.test_footprint.Gated}",),
+}
+
+
+def large_tokenizer(folder):
+    """Bytes, and unused words up to the size of GPT-2's vocabulary."""
+    words = [*sorted(pre_tokenizers.ByteLevel.alphabet()), *(f"unused{n}" for n in range(50_000))]
+    tokenizer = Tokenizer(models.BPE({word: number for number, word in enumerate(words)}, merges=[]))
+    tokenizer.pre_tokenizer = pre_tokenizers.ByteLevel(add_prefix_space=False)
+    tokenizer.decoder = decoders.ByteLevel()
+    tokenizer.add_special_tokens(["<|endoftext|>"])
+    tokenizer.save(str(folder / "tokenizer.json"))
+    return f"data.tokenizer={folder / 'tokenizer.json'}"
+
+
+@pytest.mark.gpu
+def test_the_estimate_is_near_the_measured_peak(runner):
+    """The processes compile side by side, and each counts its own memory."""
+    common = *SMALL, large_tokenizer(runner.folder)
+    processes = {name: runner.start(f"run-{n}", *common, *PEAKS[name]) for n, name in enumerate(PEAKS)}
+    ratios = {}
+    for n, (name, process) in enumerate(processes.items()):
+        if process.wait(500):
+            print(f"{name} failed:\n{process.output[-3000:]}")
+            continue
+        estimate = float(re.search(r"\nmemory +about ([\d.]+) GiB", process.output)[1])
+        peak = summary(runner.folder / f"run-{n}")["perf/peak_memory_mib"] / 1024
+        ratios[name] = estimate / peak
+        print(f"{name}: estimate {estimate:.2f} GiB, peak {peak:.2f} GiB, {ratios[name] - 1:+.1%}")
+    assert ratios == pytest.approx(dict.fromkeys(PEAKS, 1), rel=0.15)
+
+
 @pytest.mark.parametrize("optimizer", ["adamw", "muon"])
 def test_the_opening_lines_give_memory_and_disk(runner, capsys, optimizer):
     settings = "data.batch_size=auto", "model.width=128", "model.mlp.width=512", f"optim.name={optimizer}"
     run = runner.train("run", "trainer.max_steps=1", *settings)
     said = capsys.readouterr().err
     assert re.search(r"\nmemory +at least 0\.0\d GiB a device with data.batch_size=8\n", said)
-    (megabytes,) = re.findall(r"\ndisk +up to 5 checkpoints of ([\d.]+) MB", said)
+    (megabytes,) = re.findall(r"\ndisk +up to \d checkpoints of ([\d.]+) MB", said)
     assert float(megabytes) * 1e6 == pytest.approx((run / "checkpoints/last.ckpt").stat().st_size, rel=0.03)
     assert "Warning" not in said and summary(run)["status"] == "finished"
 

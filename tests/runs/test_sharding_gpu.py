@@ -1,5 +1,7 @@
 """FSDP2 over NCCL on the Triton kernels, against one device. Each test's processes compile side by side."""
 
+import signal
+
 import pytest
 
 from tests.runs.harness import column, free_port, meddle, summary
@@ -45,3 +47,19 @@ def test_two_ranks_on_one_gpu_match_one_device(runner):
         for n in "01"
     ]
     assert_alike(runner, [*nodes, runner.start("plain", *both)])
+
+
+def test_two_nccl_ranks_leave_together_and_one_outlives_the_other_by_less_than_a_minute(runner):
+    def start_nodes(name, strategy, *more):
+        env = {"MASTER_ADDR": "127.0.0.1", "MASTER_PORT": str(free_port()), "NCCL_IB_DISABLE": "1"}
+        env |= {"NCCL_SOCKET_IFNAME": "lo", "GLOO_SOCKET_IFNAME": "lo"}
+        both = "trainer.accelerator=cuda", "trainer.num_nodes=2", f"trainer.strategy={strategy}", "data.batch_size=2"
+        both += "trainer.max_steps=6", "rank_timeout_minutes=3", "callbacks.samples=null"
+        return [runner.start(name, *both, *more, env=env | {"NODE_RANK": n, "NCCL_HOSTID": n}) for n in "01"]
+
+    finishing = start_nodes("finished", "ddp", "+trainer.max_time={hours:1}", meddle("Strict", after=3))
+    killed, survivor = start_nodes("killed", "fsdp2", meddle("SendSignal", step=3, number=int(signal.SIGKILL)))
+    assert killed.wait(200) == -signal.SIGKILL
+    assert survivor.wait(60) == 1 and "has died" in survivor.output, survivor.output
+    for node in finishing:
+        assert "Traceback" not in node.finish()
