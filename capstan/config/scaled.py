@@ -1,8 +1,9 @@
 """`experiment=scaled`: a whole run from its depth. Each rule reads the settings in force, overrides included."""
 
 import math
+import re
 from collections.abc import Callable, Mapping
-from typing import Any
+from typing import Any, NamedTuple
 
 from omegaconf import DictConfig, ListConfig, OmegaConf
 from omegaconf.errors import InterpolationResolutionError
@@ -10,24 +11,45 @@ from omegaconf.errors import InterpolationResolutionError
 from capstan.text import flatten
 
 # The run that the rules pass through: `speedrun`.
-WIDTH, TOKENS, BATCH_TOKENS, LR, EMBEDDING_LR, TABLE_LR = 640, 98_304_000, 32_768, 1.7e-3, 4e-3, 0.08
+WIDTH = 640
+TOKENS = 98_304_000
+BATCH_TOKENS = 32_768
+LR = 1.7e-3
+EMBEDDING_LR = 4e-3
+TABLE_LR = 0.08
 # The best batch grows as tokens^0.383 ("Power Lines", arXiv 2505.13738).
 BATCH_POWER = 0.383
 
+# Known by name, since a config may come from anyone's run, and asking a class would import it.
+_UNGATED = re.compile(r"relu2|gelu|torch\.nn\.(functional\.)?(?!glu$|GLU$)\w+")
+_MAY_BE_NULL = ("total_tokens", "trainer.max_steps", "model.kv_heads", "model.attention.head_dim")
+_MAY_BE_FRACTIONS = ("total_tokens", "tokens_per_parameter", "optim.lr")
 
-def derive(key: str, setting: Callable[[str], Any]) -> Any:
+Setting = Callable[[str], Any]
+
+
+class BlockForm(NamedTuple):
+    """What decides the size of a block's matrices, beside its widths and heads."""
+
+    kv_heads: int | None = None
+    head_dim: int | None = None
+    gated: bool = True
+
+
+USUAL_BLOCK = BlockForm()
+
+
+def derive(key: str, setting: Setting, form: BlockForm = USUAL_BLOCK) -> Any:
     """The value of `key`, given a way to read the other settings."""
-
-    def parameters() -> int:  # in the blocks' matrices, so that the tokenizer plays no part
-        width = setting("model.width")
-        return setting("model.layers") * width * (4 * width + 3 * setting("model.mlp.width"))
 
     def batch_tokens() -> int:
         return setting("data.global_batch_size") * setting("data.seq_len")
 
     def tokens() -> float:
         steps = setting("trainer.max_steps")
-        return steps * batch_tokens() if steps else setting("total_tokens") or derive("total_tokens", setting)
+        if steps:
+            return steps * batch_tokens()
+        return setting("total_tokens") or derive("total_tokens", setting, form)
 
     match key:
         case "model.layers":
@@ -40,36 +62,59 @@ def derive(key: str, setting: Callable[[str], Any]) -> Any:
         case "model.mlp.width":  # Llama's 8/3, in multiples of 256
             return 256 * math.ceil(setting("model.width") / 96)
         case "model.init_std":  # the variance falls as 1 / width (CompleteP, arXiv 2505.01618)
-            return _rounded(0.02 * (WIDTH / setting("model.width")) ** 0.5)
+            return rounded(0.02 * (WIDTH / setting("model.width")) ** 0.5)
         case "model.attention.value_embeddings":  # speedrun's four tables, evenly spread: more would fill the memory
             layers = setting("model.layers")
             chosen = sorted({math.ceil(layers * quarter / 4) - 1 for quarter in (1, 2, 3, 4)} - {0})
             return [("bigram", "token")[chosen.index(n) % 2] if n in chosen else None for n in range(layers)]
         case "total_tokens":
-            return round(setting("tokens_per_parameter") * parameters())
+            return round(setting("tokens_per_parameter") * block_parameters(setting, form))
         case "data.global_batch_size":  # the nearest power of 2
-            if steps := setting("trainer.max_steps"):  # the same rule, with tokens = steps * batch
+            steps = setting("trainer.max_steps")
+            if steps:  # the same rule, with tokens = steps * batch
                 growth = (steps * BATCH_TOKENS / TOKENS) ** (BATCH_POWER / (1 - BATCH_POWER))
             else:
                 growth = (tokens() / TOKENS) ** BATCH_POWER
-            return 2 ** max(0, round(math.log2(BATCH_TOKENS * growth / setting("data.seq_len"))))
+            return nearest_power_of_2(BATCH_TOKENS * growth / setting("data.seq_len"))
         case "optim.lr":
             # The root of the batch, as in nanochat. Our Muon's update grows as the root of the width, which muP takes
             # out again. The power of the tokens lies between nanochat's 0 and the -0.395 that Marin fitted.
             scale = batch_tokens() / BATCH_TOKENS * WIDTH / setting("model.width")
-            return _rounded(LR * scale**0.5 * (tokens() / TOKENS) ** -0.2)
+            return rounded(LR * scale**0.5 * (tokens() / TOKENS) ** -0.2)
         case "optim.embedding_lr":
-            return _rounded(setting("optim.lr") * EMBEDDING_LR / LR)
+            return rounded(setting("optim.lr") * EMBEDDING_LR / LR)
         case "optim.value_embedding_lr":
-            return _rounded(setting("optim.lr") * TABLE_LR / LR)
-        case "optim.weight_decay":
-            # Power Lines: weights should forget over this share of the run. Cautious decay spares about half of them.
-            timescale = 1.084 * (tokens() / parameters()) ** -0.527
-            return _rounded(2 * batch_tokens() / (setting("optim.lr") * tokens() * timescale))
+            return rounded(setting("optim.lr") * TABLE_LR / LR)
+        case "optim.weight_decay":  # cautious decay spares about half of the weights
+            timescale = decay_timescale(tokens(), block_parameters(setting, form))
+            return rounded(2 * batch_tokens() / (setting("optim.lr") * timescale))
     raise KeyError(f"There is no rule for {key}")
 
 
-def _rounded(number: float) -> float:
+def block_parameters(setting: Setting, form: BlockForm = USUAL_BLOCK) -> int:
+    """In the blocks' matrices, so that the tokenizer plays no part. Another layer counts as the one it replaces."""
+    width = setting("model.width")
+    query_channels = key_channels = width
+    if form.kv_heads or form.head_dim:
+        heads = setting("model.heads")
+        head_dim = form.head_dim or width // heads
+        query_channels = heads * head_dim
+        key_channels = (form.kv_heads or heads) * head_dim
+    attention = 2 * width * (query_channels + key_channels)
+    mlp = (3 if form.gated else 2) * width * setting("model.mlp.width")
+    return setting("model.layers") * (attention + mlp)
+
+
+def decay_timescale(tokens: float, parameters: int) -> float:
+    """The tokens over which the weights should forget ("Power Lines")."""
+    return tokens * 1.084 * (tokens / parameters) ** -0.527
+
+
+def nearest_power_of_2(number: float) -> int:
+    return 2 ** max(0, round(math.log2(number)))
+
+
+def rounded(number: float) -> float:
     return float(f"{number:.3g}")
 
 
@@ -82,17 +127,22 @@ def interpolate(key: str, *, _root_: DictConfig) -> Any:
 
     def setting(name: str) -> Any:
         value = OmegaConf.select(_root_, name)
-        whole = name not in ("total_tokens", "tokens_per_parameter", "optim.lr")
-        if value is None and name in ("total_tokens", "trainer.max_steps"):
+        if value is None and name in _MAY_BE_NULL:
             return None
-        if type(value) not in ((int,) if whole else (int, float)) or not 0 < value < math.inf:
-            raise InterpolationResolutionError(
-                f"{name} must be a {'whole ' * whole}number above 0. Got {name}={value}."
-            )
+        kinds, words = ((int, float), "number") if name in _MAY_BE_FRACTIONS else ((int,), "whole number")
+        if type(value) not in kinds or not 0 < value < math.inf:
+            raise InterpolationResolutionError(f"{name} must be a {words} above 0. Got {name}={value}.")
         return value
 
-    value = derive(key, setting)
+    form = BlockForm(setting("model.kv_heads"), setting("model.attention.head_dim"), _is_gated(_root_))
+    value = derive(key, setting, form)
     return ListConfig(value) if isinstance(value, list) else value  # `--cfg job --resolve` takes no plain list
+
+
+def _is_gated(cfg: DictConfig) -> bool:
+    activation = OmegaConf.select(cfg, "model.mlp.activation")
+    name = activation.get("_target_") if isinstance(activation, DictConfig) else activation
+    return not _UNGATED.fullmatch(str(name))
 
 
 def at_depth(config: Mapping[str, Any], depth: int) -> Any:
@@ -104,8 +154,15 @@ def at_depth(config: Mapping[str, Any], depth: int) -> Any:
 
 
 def describe_derived(config: Mapping[str, Any]) -> list[str]:
-    """For a run's opening summary: what it derived, if anything."""
+    """For the opening summary of a scaled run: what it derived, if anything."""
+    if "depth" not in config or not config.get("derived"):
+        return []
     values = flatten(config)
-    derived = (f"{key}={values[key]}".replace("None", "null") for key in config.get("derived", ()))
-    words = " ".join(word.replace("'", "").replace(" ", "") for word in derived)
-    return [f"Derived from depth={config['depth']}: {words}"] if words else []
+    overrides = " ".join(as_override(key, values[key]) for key in config["derived"])
+    return [f"Derived from depth={config['depth']}: {overrides}"]
+
+
+def as_override(key: str, value: object) -> str:
+    """As a user would type it."""
+    spelled = str(value).replace("None", "null").replace("True", "true").replace("False", "false")
+    return f"{key}={spelled}".replace("'", "").replace(" ", "")

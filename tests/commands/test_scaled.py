@@ -15,8 +15,9 @@ from capstan.config.ladder import ladder_record
 from capstan.config.scaled import at_depth
 from capstan.refusal import Refusal
 from capstan.report.fit import fit
-from model import DecoderConfig
+from model import Decoder, DecoderConfig
 from model.checks.flops import sequence_flops
+from model.linear import Linear
 from train import train
 
 ON_A_CPU = (
@@ -70,6 +71,25 @@ def test_the_rest_follows_an_override():
     by_steps, by_tokens = scaled("trainer.max_steps=3000"), scaled("total_tokens=98304000")
     assert (by_steps["optim"], by_steps["data"]) == (by_tokens["optim"], by_tokens["data"])
     assert scaled("optim.embedding_lr=${optim.lr}")["optim"]["embedding_lr"] == base["lr"]
+
+
+@pytest.mark.parametrize(
+    "override",
+    [
+        "seed=0",
+        "model.kv_heads=1",
+        "model.attention.head_dim=32",
+        "model.mlp.activation=relu2",
+        "model.mlp.activation={_target_:torch.nn.SiLU}",
+        "model.mlp.activation={_target_:torch.nn.GLU}",
+    ],
+)
+def test_the_tokens_follow_the_matrices_that_the_blocks_have(override):
+    config = scaled("depth=12", override)
+    with torch.device("meta"):
+        decoder = Decoder(DecoderConfig.from_dict(config["model"] | {"vocab_size": 1}))
+    matrices = sum(part.weight.numel() for part in decoder.blocks.modules() if isinstance(part, Linear))
+    assert config["total_tokens"] == 16 * matrices
 
 
 @pytest.mark.parametrize("override", ["depth=0", "depth=2.5", "depth=null", "tokens_per_parameter=-1", "optim.lr=x"])
