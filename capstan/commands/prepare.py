@@ -2,8 +2,9 @@
 
     python -m capstan prepare experiment=small data.path=corpus/ show=3
 
-Takes the overrides of `train`. show=N prints N documents as they will be trained on, each with its file. Those and a
-summary of the files, splits and lengths go to standard error. The result is JSON, over training and validation data:
+Takes the overrides of `train`, and with experiment=auto prints what that would choose on this machine.
+show=N prints N documents as they will be trained on, each with its file. Those and a summary of the files, splits and
+lengths go to standard error. The result is JSON, over training and validation data:
 
     documents, tokens   tokens are counted without end-of-text
     bytes               of the texts, in UTF-8
@@ -15,7 +16,7 @@ import hashlib
 import json
 import re
 
-from capstan.config import compose, planned_length, resolve, use_recipe
+from capstan.config import compose, planned_length, resolve
 from capstan.refusal import Refusal, refusals
 
 
@@ -23,7 +24,6 @@ def main(arguments: list[str]) -> None:
     if {"-h", "--help"} & set(arguments):
         print(__doc__)
         return
-    use_recipe()
     from data.corpus import Corpus
     from data.errors import say
     from data.store.build import verify_store
@@ -34,7 +34,12 @@ def main(arguments: list[str]) -> None:
         show = shows[-1].partition("=")[2] if shows else "0"
         if not show.isdecimal():
             raise Refusal(f"show must be a whole number of documents, such as show=3. Got show={show}.")
-        config = resolve(compose([argument for argument in arguments if argument not in shows]))
+        cfg = compose([argument for argument in arguments if argument not in shows])
+        if "derived" in cfg:
+            from capstan.config.auto import with_choices  # imports torch, to look at the device
+
+            cfg = with_choices(cfg)
+        config = resolve(cfg)
         tokens = planned_length(config)[1]
         settings = {key: value for key, value in config["data"].items() if key not in Corpus.FOR_THE_LOADER}
         corpus = Corpus(**settings, seed=config["seed"], cache_dir=config["cache_dir"], total_tokens=tokens)

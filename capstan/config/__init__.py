@@ -6,7 +6,7 @@ from collections.abc import Iterable, Mapping, Sequence
 from typing import Any, cast
 
 import hydra
-from omegaconf import DictConfig, OmegaConf
+from omegaconf import MISSING, DictConfig, MissingMandatoryValue, OmegaConf
 
 from capstan.config.resume import with_saved_settings
 from capstan.config.scaled import interpolate
@@ -40,7 +40,8 @@ def compose(overrides: Sequence[str] = ()) -> DictConfig:
 def refuse_unknown_keys(cfg: DictConfig, also_known: Iterable[str] = ()) -> None:
     """A top-level key is a group, or stands in configs/config.yaml, or is there for some `${...}` to refer to."""
     known = {*map(str, OmegaConf.load(RECIPE / "configs" / "config.yaml")), *_GROUPS} - {"defaults"}
-    known |= {"depth", "tokens_per_parameter"} if "derived" in cfg else set()  # experiment=scaled's resolver reads them
+    if "derived" in cfg:
+        known |= {"derived", "depth", "tokens_per_parameter"}  # experiment=scaled's resolver reads the last two
     links = " ".join(re.findall(r"\$\{.*", OmegaConf.to_yaml(cfg)))
     for key in set(map(str, cfg)) - known - set(also_known):
         if not re.search(rf"\b{re.escape(key)}\b", links):
@@ -49,20 +50,30 @@ def refuse_unknown_keys(cfg: DictConfig, also_known: Iterable[str] = ()) -> None
 
 
 def resolve(cfg: DictConfig) -> dict[str, Any]:
-    """Plain values, with every interpolation filled in."""
-    return cast(dict[str, Any], OmegaConf.to_container(cfg, resolve=True, throw_on_missing=True))
+    """Plain values, with every interpolation filled in. `???` marks a missing setting, but in a list it is text."""
+    config = cast(dict[str, Any], OmegaConf.to_container(cfg, resolve=True))
+    for key, value in flatten(config).items():
+        if value == MISSING:
+            raise MissingMandatoryValue(f"Missing mandatory value: {key}")
+    return config
 
 
-def planned_length(config: Mapping[str, Any]) -> tuple[int, int] | tuple[None, None]:
-    """`run_length`, unless `epochs` gives the length, which then follows from the data."""
-    by_epochs = config.get("epochs") is not None and config["trainer"]["max_steps"] is None
-    return (None, None) if by_epochs else run_length(config)
+def planned_length(config: Mapping[str, Any]) -> tuple[int | None, int | None]:
+    """`run_length`, unless the length follows from the data (`epochs`) or from the clock alone (`minutes`)."""
+    if config["trainer"]["max_steps"] is None:
+        if config.get("epochs") is not None:
+            return None, None
+        if config.get("minutes") and config["total_tokens"] is None:
+            return 1, None
+    return run_length(config)
 
 
 def run_length(config: Mapping[str, Any]) -> tuple[int, int]:
     """Optimizer steps and their tokens: `trainer.max_steps` if it is given, else the whole steps in `total_tokens`."""
-    batch, length = config["data"]["global_batch_size"], config["data"]["seq_len"]
-    steps, tokens = config["trainer"]["max_steps"], config["total_tokens"]
+    batch = config["data"]["global_batch_size"]
+    length = config["data"]["seq_len"]
+    steps = config["trainer"]["max_steps"]
+    tokens = config["total_tokens"]
     require_integer("data.global_batch_size", batch)
     require_integer("data.seq_len", length)
     if steps is not None:

@@ -1,0 +1,281 @@
+"""`experiment=auto`: choose a run from the text and the device. docs/sizing.md says where the rules were tried.
+
+Where the text is too much to repeat, they give `scaled`. The more often it is repeated, the more they regularise.
+"""
+
+import math
+from collections.abc import Iterator
+from dataclasses import dataclass
+from datetime import timedelta
+
+from omegaconf import DictConfig
+from rich.filesize import decimal
+
+from capstan.config import resolve
+from capstan.config.choices import Choices
+from capstan.config.measure import MUCH_BYTES, Machine, count_bytes, count_tokens, measure_machine, open_corpus
+from capstan.config.scaled import block_parameters, decay_timescale, derive, nearest_power_of_2, rounded
+from capstan.refusal import Refusal, say
+from capstan.run.parallel.strategy import choose_hardware
+from model import DecoderConfig, SettingError, choose_paths
+from model.backends.hardware import is_hopper
+
+LEAST_BYTES = 10_000
+VALID_BYTES = 200_000  # held out, as long as that is 1% to 10% of the text
+BYTES_PER_TOKEN = 3.5  # until there is a tokenizer
+LARGEST_VOCABULARY = 32_768
+USUAL_MINUTES = {"cuda": 30, "cpu": 5, "mps": 5}
+SPARE_LENGTH = 1.5  # with `minutes` the clock ends the run, also on a device that is this much faster than estimated
+SCORE_FLOPS = 1500  # what one score of the reference attention costs, forward and backward
+GPU_STEP_SECONDS = 0.01  # the host takes this long to launch a step
+
+LEAST_TOKENS_PER_PARAMETER = 1.5
+MOST_TOKENS_PER_PARAMETER = 16  # as in `scaled`
+LEAST_STEPS = 2000
+LEAST_BATCH_TOKENS = 1024  # below this, Muon costs more than the gradient
+FRESH_PASSES = 1.5  # up to here, a run is not regularised
+TABLE_PASSES = 2  # lookup tables learn the text by heart after this many
+DECAY_PASSES = 0.75  # the weights forget over at most this many passes
+
+BACKEND_KEYS = ("trainer.precision", "model.compile", "model.attention.backend", "model.fp8", "data.num_workers")
+
+
+@dataclass(frozen=True)
+class Size:
+    layers: int
+    width: int
+    heads: int
+    mlp_width: int
+    context: int
+    vocabulary: int
+    parameters: int
+    token_seconds: float
+
+
+def with_choices(cfg: DictConfig) -> DictConfig:
+    """`cfg` with a value for each key that experiment=auto leaves open. Rank 0 says what they are, and why."""
+    if "derived" not in cfg:
+        return cfg
+    choices = Choices(cfg)
+    if choices.open_keys:
+        machine = measure_machine(resolve(cfg)["trainer"])
+        _choose_run(choices, machine)
+    elif cfg.resume is not None and "trainer.precision" in cfg.derived:
+        machine = measure_machine(resolve(cfg)["trainer"])
+        if _trains(choices, machine):
+            return cfg
+        choices.reopen(BACKEND_KEYS)
+        _choose_backends(choices, machine, fp8_pays=False)
+        choices.explain("device", f"{machine.name} cannot run the backends that the run began with")
+    else:
+        return cfg
+    if machine.is_rank_zero:
+        say(choices.describe())
+    return choices.cfg
+
+
+def _choose_run(choices: Choices, machine: Machine) -> None:
+    if "depth" in choices.cfg or "tokens_per_parameter" in choices.cfg:
+        raise Refusal("depth and tokens_per_parameter are for experiment=scaled. Set model.layers or total_tokens.")
+    text_bytes = count_bytes(resolve(choices.cfg))
+    if text_bytes < LEAST_BYTES:
+        raise Refusal(
+            f"data.path has {text_bytes:,} bytes of text, which is too little to learn a language from.\n"
+            f"Give at least {decimal(LEAST_BYTES)}, or fine-tune a published model: +recipe=finetune init_from=NAME"
+        )
+    seconds = 60 * (choices["minutes"] or USUAL_MINUTES[machine.device.type])
+    vocabulary, text_tokens = _choose_tokens(choices, machine, seconds, text_bytes)
+
+    size = _best_size(choices, machine, seconds, text_tokens, vocabulary)
+    choices.set("model.layers", size.layers)
+    choices.set("model.width", size.width)
+    choices.set("model.heads", size.heads)
+    choices.set("model.mlp.width", size.mlp_width)
+    choices.set("model.init_std", derive("model.init_std", choices.__getitem__))
+    tokens = _planned_tokens(choices, size, seconds, text_tokens)
+    choices.explain("model", f"{size.parameters / 1e6:.3g}M parameters, for {tokens / size.parameters:.1f} tokens each")
+
+    batch = _choose_batch(choices, machine, tokens, text_tokens)
+    tokens = batch * (choices["trainer.max_steps"] or max(1, int(tokens / batch)))
+    passes = tokens / text_tokens
+    _choose_regularisation(choices, machine, passes)
+    _choose_rates(choices, size, tokens, batch, text_tokens)
+    _choose_backends(choices, machine, fp8_pays=passes <= FRESH_PASSES and size.width >= 512)
+    choices.explain("device", machine.name)
+    _choose_length(choices, machine, size, tokens, batch, text_tokens)
+
+
+def _choose_tokens(choices: Choices, machine: Machine, seconds: float, text_bytes: float) -> tuple[int, float]:
+    """Settle what tokenizing needs, by a guess at the run. Returns the vocabulary and the tokens of one pass."""
+    choices.set("data.valid_fraction", rounded(min(max(VALID_BYTES / text_bytes, 0.01), 0.1)))
+    amount = f"over {decimal(MUCH_BYTES)}" if math.isinf(text_bytes) else decimal(int(text_bytes))
+    choices.explain("text", f"{amount}. Without a validation set of its own, this share is held out")
+
+    vocabulary = nearest_power_of_2(min(max(text_bytes**0.5, 512), LARGEST_VOCABULARY))
+    text_tokens = text_bytes / BYTES_PER_TOKEN
+    size = _best_size(choices, machine, seconds, text_tokens, vocabulary, cap_head=True)
+    choices.set("data.vocab_size", size.vocabulary if choices["data.tokenizer"] == "bpe" else None)
+    choices.set("data.seq_len", size.context)
+    needed = None if choices["epochs"] else 2 * _planned_tokens(choices, size, seconds, text_tokens)
+    corpus = open_corpus(resolve(choices.cfg), needed)
+
+    vocabulary = corpus.tokenizer.vocab_size
+    choices.set("loss.sampled_softmax", 12_288 if vocabulary > 16_384 else None)
+    choices.explain("tokens", "little text and a small model want a small vocabulary; long contexts need a fast GPU")
+    return vocabulary, count_tokens(corpus)
+
+
+def _sizes(choices: Choices, machine: Machine, vocabulary: int, cap_head: bool) -> Iterator[Size]:
+    """Those of `scaled` and one below them, with whatever the user has fixed."""
+    for depth in range(1, 65):
+        shape = {"depth": depth}
+        shape["model.layers"] = choices.get("model.layers", max(2, depth))
+        shape["model.width"] = choices.get("model.width", 64 if depth == 1 else derive("model.width", shape.get))
+        shape["model.mlp.width"] = choices.get("model.mlp.width", derive("model.mlp.width", shape.get))
+        layers, width = shape["model.layers"], shape["model.width"]
+        parameters = block_parameters(shape.get)
+        heads = derive("model.heads", shape.get)
+        if not machine.fast and width <= 128:  # the reference attention costs by the head
+            heads = math.gcd(heads, 2)
+        heads = choices.get("model.heads", heads)
+        context = choices.get("data.seq_len", 2048 if machine.fast else min(max(width, 128), 512))
+
+        classes = vocabulary
+        if cap_head:  # at about half of the blocks
+            classes = min(vocabulary, nearest_power_of_2(max(parameters / (2 * width), 512)))
+        flops = 6 * (parameters + width * min(classes, 16_384))
+        if not machine.fast:
+            flops += SCORE_FLOPS * layers * heads * context
+        yield Size(layers, width, heads, shape["model.mlp.width"], context, classes, parameters, flops / machine.flops)
+
+
+def _best_size(
+    choices: Choices, machine: Machine, seconds: float, text_tokens: float, vocabulary: int, cap_head: bool = False
+) -> Size:
+    """A model wants one pass, within limits on its tokens per parameter. Take the one that gets nearest to that."""
+    given = _given_tokens(choices, text_tokens)
+    most = given or _most_passes(text_tokens) * text_tokens
+
+    def misfit(size: Size) -> tuple[float, float]:
+        least_wanted = LEAST_TOKENS_PER_PARAMETER * size.parameters
+        most_wanted = MOST_TOKENS_PER_PARAMETER * size.parameters
+        wanted = min(max(text_tokens, least_wanted), most_wanted)
+        in_time = min(most, seconds / size.token_seconds)
+        off_given = 1.0
+        if given and not choices["minutes"]:  # a given length counts before the usual time
+            off_given = max(least_wanted / given, given / most_wanted, 1.25)
+        return off_given, abs(math.log(in_time / wanted))
+
+    return min(_sizes(choices, machine, vocabulary, cap_head), key=misfit)
+
+
+def _most_passes(text_tokens: float) -> float:
+    """More gain next to nothing. Less text can be repeated more often."""
+    return max(4.0, 22 * (text_tokens / 1e6) ** -0.25)
+
+
+def _given_tokens(choices: Choices, text_tokens: float) -> float | None:
+    """The run's length, if the user has set one."""
+    steps = choices["trainer.max_steps"]
+    if steps:
+        return steps * choices.get("data.global_batch_size", 16) * choices.get("data.seq_len", 2048)
+    if choices["epochs"]:
+        return choices["epochs"] * text_tokens
+    return choices.get("total_tokens", None)
+
+
+def _planned_tokens(choices: Choices, size: Size, seconds: float, text_tokens: float) -> float:
+    in_time = seconds / size.token_seconds
+    given = _given_tokens(choices, text_tokens)
+    if given:
+        return min(given, in_time) if choices["minutes"] else given
+    return min(in_time, _most_passes(text_tokens) * text_tokens)
+
+
+def _choose_batch(choices: Choices, machine: Machine, tokens: float, text_tokens: float) -> int:
+    """Returns the tokens of a step."""
+    context = choices["data.seq_len"]
+    as_scaled = derive("data.global_batch_size", choices.at_length(tokens))
+    for_enough_steps = nearest_power_of_2(max(tokens / LEAST_STEPS, LEAST_BATCH_TOKENS) / context)
+    rows = max(min(as_scaled, for_enough_steps), machine.ranks)
+    choices.set("data.global_batch_size", max(1, int(min(rows, text_tokens / context))))
+    batch = choices["data.global_batch_size"] * context
+    choices.explain("batch", f"{batch:,} tokens a step, few enough to leave a short run many steps")
+    return batch
+
+
+def _choose_regularisation(choices: Choices, machine: Machine, passes: float) -> None:
+    tables = None
+    if machine.fast and passes <= FRESH_PASSES:  # on other devices, they would take most of a step
+        tables = derive("model.attention.value_embeddings", choices.__getitem__)
+    choices.set("model.attention.value_embeddings", tables)
+    choices.set("model.dropout", round(0.055 * math.log2(min(max(passes / FRESH_PASSES, 1), 64)), 2))
+    choices.set("optim.cautious_decay", passes <= FRESH_PASSES)
+    choices.set("trainer.average_weights", False if tables else "if_better")
+    repeats = "the text is repeated, and must not be learned by heart"
+    choices.explain("regularise", repeats if passes > FRESH_PASSES else "most of the text is seen only once")
+
+
+def _choose_rates(choices: Choices, size: Size, tokens: int, batch: int, text_tokens: float) -> None:
+    setting = choices.at_length(tokens)
+    steps = max(tokens / batch, 100)
+    to_leave_init = 4 * choices["model.init_std"] / steps**0.5  # `scaled` moves the weights too little in few steps
+    choices.set("optim.lr", max(derive("optim.lr", setting), rounded(to_leave_init)))
+    choices.set("optim.embedding_lr", derive("optim.embedding_lr", setting))
+    has_tables = bool(choices["model.attention.value_embeddings"])
+    choices.set("optim.value_embedding_lr", derive("optim.value_embedding_lr", setting) if has_tables else None)
+
+    timescale = min(decay_timescale(tokens, size.parameters), DECAY_PASSES * text_tokens)
+    decay_per_step = batch / max(timescale, 20 * batch)
+    decayed_share = 0.5 if choices["optim.cautious_decay"] else 1
+    choices.set("optim.weight_decay", rounded(decay_per_step / decayed_share / choices["optim.lr"]))
+    repeated_share = 0 if has_tables else max(0, 1 - FRESH_PASSES * text_tokens / tokens)
+    embedding_lr = choices["optim.embedding_lr"] or choices["optim.lr"]
+    choices.set("optim.embedding_weight_decay", rounded(repeated_share * decay_per_step / embedding_lr))
+    choices.explain("rates", f"the weights forget over {1 / decay_per_step:,.0f} steps, within one pass")
+
+
+def _choose_backends(choices: Choices, machine: Machine, fp8_pays: bool) -> None:
+    on_gpu = machine.device.type == "cuda"
+    half = "bf16-mixed" if machine.fast else "16-mixed"
+    choices.set("trainer.precision", half if on_gpu else "32-true")
+    choices.set("model.compile", machine.fast)
+    choices.set("data.num_workers", int(on_gpu))
+
+    kernels = ["triton", "flex"] if is_hopper(machine.device) else ["flex"]
+    backends = [*kernels, "reference"] if machine.fast and choices["model.compile"] else ["reference"]
+    options = [
+        {"model.attention.backend": backend, "model.fp8": fp8} for backend in backends for fp8 in (fp8_pays, False)
+    ]
+    fastest = next((option for option in options if _trains(choices.trying(option), machine)), options[-1])
+    for key, value in fastest.items():
+        choices.set(key, value)
+
+
+def _trains(choices: Choices, machine: Machine) -> bool:
+    config = resolve(choices.cfg)
+    dtype = choose_hardware(config["trainer"]).dtype
+    try:
+        choose_paths(DecoderConfig.from_dict({**config["model"], "vocab_size": 1}), machine.device, dtype)
+    except SettingError:
+        return False
+    return True
+
+
+def _choose_length(choices: Choices, machine: Machine, size: Size, tokens: int, batch: int, text_tokens: float) -> None:
+    seconds = tokens * size.token_seconds
+    if machine.device.type == "cuda":
+        seconds = max(seconds, tokens / batch * GPU_STEP_SECONDS)
+    longest = tokens
+    if choices["minutes"]:
+        seconds = min(seconds, 60 * choices["minutes"])
+        passes = TABLE_PASSES if choices["model.attention.value_embeddings"] else _most_passes(text_tokens)
+        longest = max(tokens, int(min(SPARE_LENGTH * tokens, passes * text_tokens)))
+    choices.set("total_tokens", None if choices["epochs"] else longest)
+
+    amount = f"{tokens / 1e6:,.1f}M tokens"
+    if math.isfinite(text_tokens):
+        amount += f" ({tokens / text_tokens:.1f} passes)"
+    time = f"about {timedelta(seconds=math.ceil(seconds))} of training"
+    limit = f"The clock stops it by minutes={choices['minutes']}" if choices["minutes"] else "minutes=N sets a limit"
+    choices.explain("length", f"{amount} in {time}. {limit}")
