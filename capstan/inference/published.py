@@ -21,7 +21,8 @@ from capstan.inference.llama import code_is_llama, from_llama_config, from_llama
 from capstan.refusal import Refusal, say
 from capstan.run.storage.checkpoint_io import list_checkpoints, read_checkpoint
 from data import DataError, load_tokenizer
-from data.errors import first_line
+from data.errors import first_line, http_status
+from data.tokenizer.files import download
 from model import SettingError
 
 WEIGHTS, INDEX = "model.safetensors", "model.safetensors.index.json"
@@ -67,10 +68,9 @@ class Published:
 
     def checkpoint(self, allow_code_change: bool) -> dict[str, Any]:
         with self._reading("tokenizer"):
-            if not all(map(self._cached, TOKENIZER[1:])):  # so that a model in the cache opens without the network
-                for name in TOKENIZER:
-                    self._file(name)
             file = self._required("tokenizer.json")
+            if self.folder is None:
+                download(self.source)  # the files beside it
             tokenizer = load_tokenizer(str(file))
             if tokenizer.vocab_size > self.config.vocab_size:
                 raise SettingError(
@@ -126,9 +126,11 @@ class Published:
             return [token for token in ids if 0 <= token < vocab_size]
 
     def _tensors(self) -> dict[str, Tensor]:
-        if whole := self._cached(WEIGHTS) if self._cached(INDEX) else self._file(WEIGHTS):
+        whole = self._cached(WEIGHTS) if self._cached(INDEX) else self._file(WEIGHTS)
+        if whole:
             return load_file(whole)
-        if not (index := self._file(INDEX)):
+        index = self._file(INDEX)
+        if index is None:
             raise SettingError(f"it has no {WEIGHTS}, and Capstan reads no other format, since those can run code")
         shards = sorted(set(json.loads(index.read_bytes())["weight_map"].values()))
         if not all(re.fullmatch(r"[\w.-]+\.safetensors", shard) for shard in shards):
@@ -136,9 +138,10 @@ class Published:
         return {name: tensor for shard in shards for name, tensor in load_file(self._required(shard)).items()}
 
     def _required(self, name: str) -> Path:
-        if file := self._file(name):
-            return file
-        raise SettingError(f"it has no {name}")
+        file = self._file(name)
+        if file is None:
+            raise SettingError(f"it has no {name}")
+        return file
 
     def _cached(self, name: str) -> Path | None:
         if self.folder:
@@ -148,15 +151,15 @@ class Published:
 
     def _file(self, name: str) -> Path | None:
         """None if the model has no such file. A file of the Hub is fetched once."""
-        if (cached := self._cached(name)) or self.folder:
+        cached = self._cached(name)
+        if cached or self.folder:
             return cached
         if try_to_load_from_cache(self.source, name, revision=self.commit):  # the cache knows that there is none
             return None
         try:
             return Path(hf_hub_download(self.source, name, revision=self.commit))
         except Exception as error:  # HTTP, validation and offline errors share no base class
-            responses = [getattr(each, "response", None) for each in (error, error.__cause__)]
-            if self.commit and 404 in [getattr(response, "status_code", None) for response in responses]:
+            if self.commit and http_status(error) == 404:
                 return None
             raise Refusal(
                 f"{self.source} does not exist here, and the Hugging Face Hub did not give its {name}:\n"

@@ -5,12 +5,14 @@ import sys
 import pytest
 import torch
 
+from capstan.config import RECIPE
 from capstan.hub.check import check_export
 from capstan.hub.files import CONFIG_NAMES, UNNAMED
 from capstan.inference.trained import load
 from data import load_tokenizer
 from model import Decoder, DecoderConfig
 from model.generation.generator import Sampling, generate
+from tests.commands.conftest import SWITCHES
 
 TEXTS = ["A", "A longer prompt than one chunk", "Åh <|end|> ☃\r\n\x00"]
 WITHOUT_CAPSTAN = """
@@ -19,6 +21,14 @@ sys.modules.update(dict.fromkeys(["capstan", "model", "data", "losses", "callbac
 from transformers import pipeline
 generator = pipeline("text-generation", sys.argv[1], trust_remote_code=True, device="cpu")
 print(generator("Ship 3", max_new_tokens=12, do_sample=False)[0]["generated_text"])
+"""
+HALF_AN_EXPORT = """
+import pathlib, sys, time
+from capstan.hub.staging import staged
+with staged(pathlib.Path(sys.argv[1]), sys.argv[1].endswith(".gguf")) as folder:
+    (folder / "half").touch()
+    print(flush=True)
+    time.sleep(600)
 """
 OWN_ACTIVATION = """
 import torch
@@ -218,3 +228,34 @@ def test_nothing_is_overwritten(saved, refused, tmp_path):
         assert "overwrites nothing" in refused("export", f"checkpoint={checkpoint}", f"out={out}")
     assert "Cannot write" in refused("export", f"checkpoint={checkpoint}", f"out={notes / 'below'}")
     assert notes.read_text() == "mine" and set(tmp_path.iterdir()) == {checkpoint, notes}
+
+
+@pytest.mark.parametrize("name", ["out", "out.gguf"])
+def test_a_weight_that_is_not_finite_is_refused_by_name(saved, refused, tmp_path, name):
+    def checkpoint(value):
+        return saved(SWITCHES["llama"], edit=lambda decoder: decoder.blocks[1].mlp.down.weight[3, 5].fill_(value)).path
+
+    out = f"out={tmp_path / name}"
+    assert "blocks.1.mlp.down.weight holds NaN" in refused("export", f"checkpoint={checkpoint(torch.nan)}", out)
+    assert "down.weight is too large" in refused("export", f"checkpoint={checkpoint(1e6)}", out, "dtype=float16")
+    assert not (tmp_path / name).exists()
+
+
+@pytest.mark.parametrize("name", ["out", "out.gguf"])
+def test_a_running_export_keeps_a_second_out_and_a_killed_one_does_not(saved, capstan, refused, tmp_path, name):
+    out = tmp_path / "new" / name
+    command = ["export", f"checkpoint={saved(SWITCHES['llama']).path}", f"out={out}"]
+    with subprocess.Popen([sys.executable, "-c", HALF_AN_EXPORT, out], stdout=subprocess.PIPE, cwd=RECIPE) as first:
+        try:
+            first.stdout.readline()
+            assert "Another export" in refused(*command)
+        finally:
+            first.kill()
+    assert list(out.parent.rglob("half"))
+    capstan(*command)
+    assert out.exists() and not [*out.parent.rglob("half"), *out.parent.rglob(".*")]
+
+
+def test_a_qwen2_with_another_tokenizer_is_warned_of(saved, capstan, tmp_path):
+    checkpoint = saved(SWITCHES["llama"] | {"attention.qkv_bias": True}).path
+    assert "PreTrainedTokenizerFast" in capstan("export", f"checkpoint={checkpoint}", f"out={tmp_path}/out").err

@@ -17,6 +17,7 @@ from capstan.refusal import Refusal
 from data.chat.template import Chat
 from model.mlp import layer
 from tests.commands.conftest import SWITCHES
+from tests.commands.families import logit_difference
 from tests.data.stand_in_hub import StandInHub, point_client_at
 from train import train
 
@@ -47,17 +48,6 @@ def llama(chat_tokenizer):
 
 def edit_config(folder, **changes):
     (folder / "config.json").write_text(json.dumps(json.loads((folder / "config.json").read_text()) | changes))
-
-
-def logit_difference(checkpoint, theirs, text="Hi, we sail in 1984. " * 4):
-    trained = load(str(checkpoint))
-    tokens, size = torch.tensor([trained.begin(text)]), trained.tokenizer.vocab_size
-    with torch.no_grad():
-        return (
-            (trained.decoder.logits(trained.decoder(tokens))[..., :size] - theirs(tokens).logits[..., :size])
-            .abs()
-            .max()
-        )
 
 
 @pytest.mark.parametrize("settings", [{"tie_word_embeddings": True}, {"shard": "40kB"}, {"vocab_size": 400}])
@@ -231,7 +221,7 @@ def test_smollm2_matches_transformers_before_and_after_training(jsonl, exported,
     rows = [{"messages": [{"role": "user", "content": f"Hi {n}"}, MESSAGES[1]]} for n in range(100)]
     command = [*QUIET, "+recipe=finetune", f"init_from={SMOL}", f"data.path={jsonl('chats.jsonl', rows)}"]
     train(compose([*command, f"run_dir={tmp_path}/run", "trainer.max_steps=2", "data.global_batch_size=1"]))
-    export = exported(tmp_path / "run")
+    export = exported(tmp_path / "run", "dtype=float32")
     differences.append(logit_difference(tmp_path / "run", export.model))
     print("Largest differences in a logit:", differences)
     assert max(differences) < 1e-3 < logit_difference(tmp_path / "run", theirs)
