@@ -105,7 +105,7 @@ def _write_folder(trained: "Trained", folder: Path, options: dict[str, Any]) -> 
     from capstan.hub.check import check_export, check_tokenizer, require_finite, round_weights
     from capstan.hub.files import write_files
     from capstan.inference.llama import CLASSES, model_type
-    from model.checks.soundness import cache_is_exact
+    from model.checks.soundness import keys_and_values_suffice
 
     dtype = _dtype(options["dtype"], trained.base.get("dtype"))
     require_finite(trained.decoder, dtype)
@@ -117,8 +117,10 @@ def _write_folder(trained: "Trained", folder: Path, options: dict[str, Any]) -> 
     say(f"The {kind}'s logits are within {difference:.1g} of the decoder's.")
     if stock:
         check_tokenizer(trained, folder)
-    if not cache_is_exact(trained.decoder):
-        say("This model gives other results through a cache, so the export has use_cache=false.")
+    if not keys_and_values_suffice(trained.decoder):
+        say(
+            "A cache of keys and values does not serve this model. With use_cache=false, each token reads all the text."
+        )
 
 
 def _write_gguf(trained: "Trained", file: Path, options: dict[str, Any]) -> None:

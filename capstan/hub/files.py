@@ -20,7 +20,7 @@ from capstan.inference.trained import Trained
 from data import DataError, Tokenizer
 from data.chat.template import BUILT_IN_TEMPLATE, Chat
 from model import DecoderConfig
-from model.checks.soundness import cache_is_exact
+from model.checks.soundness import keys_and_values_suffice
 
 MODELLING = Path(__file__).with_name("modeling_capstan.py")
 
@@ -57,9 +57,10 @@ def _settings(trained: Trained, stock: bool, dtype: torch.dtype, max_length: int
         "pad_token_id": trained.tokenizer.backend.token_to_id(roles["pad_token"]),
         "eos_token_id": stops if len(stops) > 1 else stops[0],
     }
-    if not cache_is_exact(trained.decoder):
-        generation["use_cache"] = False
     model = to_llama_config(config) if stock else _config(config)
+    if not keys_and_values_suffice(trained.decoder):
+        generation["use_cache"] = False
+        model["caches_keys"] = False
     model |= {**generation, "dtype": str(dtype).removeprefix("torch."), "max_position_embeddings": max_length}
     if config.padded_vocab_size > config.vocab_size:
         generation["suppress_tokens"] = list(range(config.vocab_size, config.padded_vocab_size))

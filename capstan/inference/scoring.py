@@ -17,7 +17,7 @@ from losses import IGNORE_INDEX, LinearCrossEntropy
 from model.attention.backends.support import obstacle
 from model.attention.cache import KeyValueCache
 from model.backends.hardware import DTYPES
-from model.checks.soundness import cache_is_exact
+from model.checks.soundness import keys_and_values_suffice
 from model.generation.generator import feed
 
 FAST_BACKENDS = ("triton", "flex")  # Flex comes second because it must be compiled
@@ -42,7 +42,7 @@ class Scorer:
         self.decoder.config = replace(config, attention=replace(config.attention, backend=backend))
         paths, self.loss = self.decoder.prepare(device, dtype, strict=False), LinearCrossEntropy()
         self.backend, loss = paths.attention, self.loss.prepare(device, dtype, self.decoder, train=False)
-        self.in_slices = self.backend == "reference" and cache_is_exact(self.decoder)
+        self.in_slices = self.backend == "reference" and keys_and_values_suffice(self.decoder)
         loss = loss.removesuffix(" (chunked)")
         self.paths = {"device": str(device), "precision": precision, **paths.describe(), "loss": loss}
 

@@ -19,7 +19,7 @@ CHATS = [{"prompt": f"Hi {n}", "completion": f"We sail in {1900 + n}."} for n in
 
 
 def publish(folder, family, dtype=torch.float32, stop_ids=None, seed=0):
-    """Put a model beside the tokenizer in `folder`, with every bias and norm off its initial value. Gives it in fp32."""
+    """Put a model beside the tokenizer in `folder`, with every bias and norm off its initial value."""
     from capstan.hub.gguf_file import SPLITTINGS
 
     described = json.loads((folder / "tokenizer.json").read_text())

@@ -45,6 +45,22 @@ def test_tasks_and_a_first_validation_are_logged_and_change_nothing(smoke, task,
     assert [row["step"] for row in resumed] == list(range(7))
 
 
+def test_a_chat_run_scores_as_eval_does_and_starts_no_pool(smoke, task, chat_tokenizer, jsonl, capstan, monkeypatch):
+    """The harness bootstraps the standard error of a perplexity in a pool."""
+    scored = "output_type: loglikelihood\ndoc_to_target: ' 2'\nmetric_list: [{metric: perplexity}]\n"
+    kept = [line for line in task.path.read_text().splitlines() if line.startswith(("task", "dataset", "test_split"))]
+    task.path.write_text("\n".join([*kept, "doc_to_text: query", scored]))
+    chats = jsonl("chats.jsonl", [{"prompt": f"Hi {n}", "completion": "Aye"} for n in range(200)])
+    with monkeypatch.context() as patch:
+        patch.delattr("multiprocessing.Pool")
+        rows = smoke(
+            "run", f"callbacks.benchmarks.tasks={task.path}", f"data.path={chats}", f"data.tokenizer={chat_tokenizer}"
+        )
+    monkeypatch.setattr("capstan.inference.harness.BOOTSTRAP_ITERATIONS", 0)
+    result = json.loads(capstan("eval", f"checkpoint={chats.parent}/run", f"tasks={task.path}").out)
+    assert rows[-1]["eval/sums/perplexity"] == pytest.approx(result["tasks"]["sums"]["perplexity"], rel=1e-5)
+
+
 def test_a_run_that_stops_early_ends_with_its_tasks(smoke, task):
     stop = "{_target_:lightning.pytorch.callbacks.EarlyStopping,monitor:val/loss,stopping_threshold:100}"
     rows = smoke(

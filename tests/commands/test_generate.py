@@ -149,3 +149,13 @@ def test_a_prompt_past_the_limit_is_refused(saved, refused):
         generate(model.decoder, [[0] * generation.MAX_TOKENS], END, Sampling(1))
     assert "over the limit" in refused("generate", f"checkpoint={model.path}", "prompt=" + "a" * 200_000)
     assert "not UTF-8" in refused("generate", f"checkpoint={model.path}", "prompt=caf\udce9")
+
+
+def test_short_prompts_do_not_pay_for_a_long_one(saved):
+    decoder, fed = saved().decoder, []
+    prompts = [[END, n] for n in range(7)] + [[END] * 1000] + [[END, n] for n in range(7, 15)]
+    alone = [generate(decoder, [prompt], NEVER, Sampling(2, 0.0))[0] for prompt in prompts[6:9]]
+    generator = generation.Generator(decoder)
+    decoder.embedding.register_forward_pre_hook(lambda _, inputs: fed.append(inputs[0].numel()))
+    assert generator.generate(prompts, {NEVER}, Sampling(2, 0.0))[6:9] == alone
+    assert 1000 < sum(fed) < 1100

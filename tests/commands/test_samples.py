@@ -42,9 +42,14 @@ def test_sampling_leaves_training_alone_and_a_resume_keeps_earlier_samples(tmp_p
 
 def test_a_run_on_conversations_answers_its_prompts(tmp_path, jsonl):
     path = jsonl("chats.jsonl", [{"prompt": f"Ship {n}?", "completion": "Aye"} for n in range(200)])
-    settings = ["trainer.max_steps=40", "callbacks.samples.temperature=0", 'callbacks.samples.prompts=["Ship 7?"]']
+    settings = [
+        "trainer.max_steps=40",
+        "callbacks.samples.temperature=0",
+        'callbacks.samples.prompts=["Ship 7?","???"]',
+    ]
     train(compose(["experiment=smoke", "logger=none", f"run_dir={tmp_path}/run", f"data.path={path}", *settings]))
-    assert samples(tmp_path / "run") == [{"step": 40, "prompt": "Ship 7?", "continuation": "Aye"}]
+    first, second = samples(tmp_path / "run")
+    assert first == {"step": 40, "prompt": "Ship 7?", "continuation": "Aye"} and second["prompt"] == "???"
 
 
 @pytest.mark.gpu
