@@ -47,9 +47,9 @@ def test_tasks_and_a_first_validation_are_logged_and_change_nothing(smoke, task,
 
 def test_a_chat_run_scores_as_eval_does_and_starts_no_pool(smoke, task, chat_tokenizer, jsonl, capstan, monkeypatch):
     """The harness bootstraps the standard error of a perplexity in a pool."""
-    scored = "output_type: loglikelihood\ndoc_to_target: ' 2'\nmetric_list: [{metric: perplexity}]\n"
-    kept = [line for line in task.path.read_text().splitlines() if line.startswith(("task", "dataset", "test_split"))]
-    task.path.write_text("\n".join([*kept, "doc_to_text: query", scored]))
+    scored = {"output_type": "loglikelihood", "doc_to_choice": None, "doc_to_target": "{{gold}}!"}
+    scored["metric_list"] = [{"metric": "perplexity"}]
+    task.path.write_text(json.dumps(json.loads(task.path.read_text()) | scored))
     chats = jsonl("chats.jsonl", [{"prompt": f"Hi {n}", "completion": "Aye"} for n in range(200)])
     with monkeypatch.context() as patch:
         patch.delattr("multiprocessing.Pool")
