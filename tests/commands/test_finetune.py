@@ -35,9 +35,7 @@ def tune(jsonl, tmp_path):
 def test_logits_match_after_the_import_and_after_a_trained_export(family, chat_tokenizer, tune, exported, capsys):
     base = publish(chat_tokenizer, family)
     imported = logit_difference(chat_tokenizer, base)
-    run = tune(
-        chat_tokenizer, "optim.lr=0.03", "callbacks=none", "+callbacks.c._target_=callbacks.checkpoints.Checkpoints"
-    )
+    run = tune(chat_tokenizer, "optim.lr=0.03", "callbacks.samples=null", "callbacks.forgetting=null")
     theirs = exported(run)
     trained = logit_difference(run, theirs.model)
     print(f"{family}: logits differ by {imported:.1g} after the import, and by {trained:.1g} after the export")
