@@ -1,7 +1,8 @@
 """The head and its loss as one op, so that the logits of a whole batch never exist at once."""
 
 import capstan.moved  # noqa: F401
-from losses.cross_entropy import LinearCrossEntropy, linear_cross_entropy, linear_token_logprobs
+from losses.cross_entropy import LinearCrossEntropy
+from losses.functional import linear_cross_entropy, linear_token_logprobs
 from losses.reference import IGNORE_INDEX, reference_cross_entropy, reference_token_logprobs
 
 __all__ = [

@@ -7,13 +7,15 @@ from typing import Annotated, Literal
 import torch
 from torch import Tensor, nn
 
-from losses.backends import BACKENDS, default_path
+from losses.backends import BACKENDS, choose
 from losses.backends import HAS_TRITON as HAS_TRITON
 from losses.backends.proof import head_mismatch, mismatch
 from losses.functional import CHUNK_ROWS, linear_cross_entropy, linear_token_logprobs
 from losses.functional import FP16_BOOST as FP16_BOOST
 from losses.reference import IGNORE_INDEX, Head, reference_cross_entropy, reference_token_logprobs
 from losses.sampled import Draw, StepDraws, group_size, sample_head
+from model.backends.choice import settle
+from model.backends.proof import Mismatch
 from model.decoder import Decoder
 from model.settings import Count, NonNegative, Rule, SettingError, require
 
@@ -60,44 +62,42 @@ class LinearCrossEntropy(nn.Module):
 
     def choose(self, device: torch.device, dtype: torch.dtype | None) -> str:
         """The backend that the settings ask for. It runs no kernel. Without a dtype, it is one for scoring alone."""
-        name = "triton fp8" if self.fp8 else default_path(device, dtype) if self.backend == "auto" else self.backend
-        if self.fp8 and (self.backend == "torch" or not BACKENDS[name].runs(device, dtype)):
-            raise LossError(f"fp8 in the loss needs {BACKENDS[name].needs}.\nSet model.fp8=false loss.fp8=false.")
-        if not BACKENDS[name].runs(device, dtype):
-            raise LossError(f"loss.backend={name} needs {BACKENDS[name].needs}.\nSet loss.backend=auto.")
-        return name
+        return choose(device, dtype, self.backend, self.fp8).name
 
     def prepare(
         self, device: torch.device, dtype: torch.dtype, decoder: Decoder | None = None, train: bool = True
     ) -> str:
-        """Take that backend if it computes what reference.py does with `decoder.logits`, and else take those."""
-        name = self.choose(device, dtype if train else None)
-        shape = None if decoder is None else decoder.head_weight.shape
-        self._classes = shape[0] if shape else 0
+        """Take that backend if it passes its trial, and else reference.py. Returns a line that says which."""
+        wanted = choose(device, dtype if train else None, self.backend, self.fp8)
+        self._classes = 0
+        self._head = None
         self._draws = None
-        why = None if decoder is None else head_mismatch(decoder)
-        self._head = decoder.logits if why else None
-        sampled = train and shape is not None and self.samples(shape[0])
-        if sampled and why:
-            raise LossError(f"loss.sampled_softmax is refused, since {why}.\nSet loss.sampled_softmax=null.")
-        note = f", sampled softmax of {self.sampled_softmax:,} in training" if sampled else ""
-        for each in dict.fromkeys(
-            ("torch", "triton" if name == "triton fp8" else name, name)
-        ):  # the finest trial first
-            functions = partial(linear_cross_entropy, path=each), partial(linear_token_logprobs, path=each)
-            why = why or mismatch(*functions, BACKENDS[each], device, dtype, shape)
-        if not why:
-            self.path = name
-            return f"{name} (chunked){note}"
-        if self.fp8 or self.backend == "triton":
-            setting, fix = (
-                ("loss.fp8=true", "loss.fp8=false") if self.fp8 else ("loss.backend=triton", "loss.backend=auto")
-            )
-            raise LossError(f"{setting} is refused: {name} does not compute this loss, since {why}.\nSet {fix}.")
-        compiled = train and BACKENDS["triton"].runs(device, dtype)
-        self.path = "reference"
-        self._reference = torch.compile(reference_cross_entropy, dynamic=False) if compiled else reference_cross_entropy
-        return f"reference{' (compiled)' * compiled}{note}; left {name}, since {why}"
+        is_sampled = False
+        if decoder is not None:
+            self._classes = len(decoder.head_weight)
+            is_sampled = train and self.samples(self._classes)
+            if reason := head_mismatch(decoder):
+                if is_sampled:
+                    raise SettingError(
+                        f"loss.sampled_softmax is refused, since {reason}.\nSet loss.sampled_softmax=null."
+                    )
+                self._head = decoder.logits
+
+        # `torch` asks for plain PyTorch, and the reference is that too.
+        strict = self.backend != "torch"
+        prove = partial(_prove, device=device, dtype=dtype, decoder=decoder)
+        self.path, left = settle("loss", wanted, prove, "reference", strict)
+
+        self._reference = reference_cross_entropy
+        line = self.path
+        if self.path != "reference":
+            line += " (chunked)"
+        elif train and BACKENDS["triton"].runs(device, dtype):
+            self._reference = torch.compile(reference_cross_entropy, dynamic=False)
+            line += " (compiled)"
+        if is_sampled:
+            line += f", sampled softmax of {self.sampled_softmax:,} in training"
+        return f"{line}; {left}" if left else line
 
     def forward(self, states: Tensor, weight: Tensor, targets: Tensor, divisor: Tensor | float | None = None) -> Losses:
         """(objective, cross_entropy, z_loss), as `linear_cross_entropy` defines them."""
@@ -180,3 +180,27 @@ class LinearCrossEntropy(nn.Module):
             return self._draws.sizes, self._draws.pieces
         sizes = [len(group) for group in targets.flatten().split(group_size(targets.numel()))]
         return sizes, [None] * len(sizes)
+
+
+def _prove(name: str, device: torch.device, dtype: torch.dtype, decoder: Decoder | None) -> None:
+    """Raise Mismatch unless the backend `name` computes what reference.py does with the decoder's logits."""
+    if name == "reference":
+        return
+    shape = None
+    if decoder is not None:
+        if reason := head_mismatch(decoder):
+            raise Mismatch(reason)
+        vocab, width = decoder.head_weight.shape
+        shape = (vocab, width)
+
+    # The finer trials come first: all backends share the code around `torch`, and fp8 validates on `triton`.
+    names = ["torch"]
+    if name == "triton fp8":
+        names.append("triton")
+    if name != "torch":
+        names.append(name)
+    for each in names:
+        loss = partial(linear_cross_entropy, path=each)
+        logprobs = partial(linear_token_logprobs, path=each)
+        if reason := mismatch(loss, logprobs, BACKENDS[each], device, dtype, shape):
+            raise Mismatch(reason)

@@ -3,11 +3,11 @@
 Its `value`, `losses` and `metrics` are means over the micro-batch's valid targets. `metrics["loss"]` is `train/loss`.
 """
 
-from model.layer import MicroBatch, Output
 from torch import nn
 
 from losses.cross_entropy import LinearCrossEntropy
 from model.decoder import Decoder
+from model.layer import MicroBatch, Output
 
 
 class NextToken(nn.Module):

@@ -34,6 +34,7 @@ def reference_cross_entropy(
     ignore_index: int = IGNORE_INDEX,
     head: Head | None = None,
 ) -> tuple[Tensor, Tensor, Tensor]:
+    """(objective, cross_entropy, z_loss), as means over the valid targets. The last two are detached."""
     logprobs, lse = _scores(states, weight, targets, ignore_index, head)
     count = (targets != ignore_index).sum().clamp(min=1)
     cross_entropy = -logprobs.sum() / count

@@ -1,10 +1,12 @@
 """The ways to make a pass over the head. Each computes reference.py's loss, a chunk of tokens at a time."""
 
 import importlib.util
-import pkgutil
 from typing import Any, NamedTuple
 
 import torch
+
+from model.backends import choice
+from model.backends.choice import Choice, first_able
 
 HAS_TRITON = importlib.util.find_spec("triton") is not None
 
@@ -21,12 +23,12 @@ class Backend(NamedTuple):
     def runs(self, device: torch.device, dtype: torch.dtype | None) -> bool:
         if self.capabilities is None:
             return True
-        if device.type != "cuda" or not HAS_TRITON or (self.bf16_on_nvidia and dtype != torch.bfloat16):
+        if device.type != "cuda" or not HAS_TRITON:
+            return False
+        if self.bf16_on_nvidia and (dtype != torch.bfloat16 or torch.version.hip):
             return False
         oldest, too_new = self.capabilities
-        return oldest <= torch.cuda.get_device_capability(device) < too_new and not (
-            self.bf16_on_nvidia and torch.version.hip
-        )
+        return oldest <= torch.cuda.get_device_capability(device) < too_new
 
 
 BACKENDS = {
@@ -50,10 +52,23 @@ BACKENDS = {
 }
 
 
+def choose(device: torch.device, dtype: torch.dtype | None, backend: str = "auto", fp8: bool = False) -> Choice:
+    """The backend that `loss.backend` and `loss.fp8` ask for. Without a dtype, it is one for scoring alone."""
+    if fp8:
+        names, setting = ["triton fp8"], "loss.fp8=true"
+    elif backend != "auto":
+        names, setting = [backend], f"loss.backend={backend}"
+    else:
+        names, setting = ["triton fused", "triton", "torch"], None
+    candidates = {name: {BACKENDS[name].needs: BACKENDS[name].runs(device, dtype)} for name in names}
+    if fp8:
+        candidates["triton fp8"]["loss.backend=auto"] = backend != "torch"
+    return first_able(candidates, setting)
+
+
 def default_path(device: torch.device, dtype: torch.dtype | None = None) -> str:
-    return next(name for name, backend in BACKENDS.items() if name != "triton fp8" and backend.runs(device, dtype))
+    return choose(device, dtype).name
 
 
 def load(code: str) -> Any:
-    """A backend is imported only when it runs, since Triton exists on Linux only."""
-    return pkgutil.resolve_name(f"{__package__}.{code}")
+    return choice.load(__package__, code)
