@@ -71,7 +71,7 @@ class TextDataModule(LightningDataModule):
 
     def valid_prompts(self, count: int) -> list[list[int]]:
         """The ids before the first answer, for up to `count` validation conversations."""
-        prompts = []
+        prompts: list[list[int]] = []
         for held in self.validation.values():
             if isinstance(held.documents, Conversations):
                 prompts += map(held.documents.prompt, range(min(count, len(held.documents))))

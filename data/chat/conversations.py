@@ -10,7 +10,7 @@ from data.chat.marks import is_bookkeeping, take_marks
 from data.chat.messages import CALL_FIELDS, Message, read_content, read_messages, read_turn
 from data.chat.messages import ROLES as ROLES
 from data.chat.messages import UNLEARNED as UNLEARNED
-from data.chat.values import is_blank, parse_cell, plain, texts_in
+from data.chat.values import is_blank, parse_cell, parse_flag, plain, texts_in
 from data.errors import DataError
 
 # Tokenizing takes about 280 bytes of memory a character, and the template renders all messages for each answer.
@@ -154,7 +154,7 @@ def _require_chosen_answer(row: dict[str, Any], messages: list[Message]) -> None
 
 
 def _template_fields(row: dict[str, Any]) -> dict[str, Any]:
-    fields = {name: parse_cell(value) for name, value in row.items()}
+    fields = {name: parse_flag(parse_cell(value)) for name, value in row.items()}
     if isinstance(fields.get("chat_template_kwargs"), dict):
         fields |= fields.pop("chat_template_kwargs")
     return {name: plain(value) for name, value in fields.items() if not is_blank(value)}

@@ -3,7 +3,7 @@
 import re
 from typing import Any
 
-from data.chat.values import as_text, is_blank
+from data.chat.values import as_text, is_blank, parse_flag
 from data.errors import DataError
 
 # False in one of the first kind, or true in one of the second, says not to learn.
@@ -15,7 +15,10 @@ LEARN_MARK = re.compile(
 SKIP_MARK = re.compile(
     r"(is_)?(mask|masked|skip|ignored?|excluded?|no|do_not|dont)(_(out|(from_)?(train|training|loss)))?(?<!no)"
 )
-TRUTH = {"true": True, "yes": True, "false": False, "no": False}
+# Any other flag with such a word in its name may be a mark.
+LEARNING_WORD = re.compile(r"(?<![a-z])(un|non?)?(train|learn|loss(?!less)|supervis)")
+NEGATION = re.compile(r"^(no|un|non)|not|skip|ignor|exclud|mask|disabl|without")
+TRUTH = {"true": True, "yes": True} | dict.fromkeys(("false", "no", "bad", "rejected", "undesirable"), False)
 BOOKKEEPING = re.compile(
     r"(.*[_ ])?(ids?|uuid|uid|idx|index|hash|sources?|dataset|subset|split|category|topic|domain|task|type|tags?|label"
     r"|lang|language|licen[cs]e|model|author|url|date|time|timestamp|at|version|score|rating|meta|metadata)"
@@ -33,6 +36,8 @@ def take_marks(fields: dict[str, Any]) -> str | None:
         key = name.lower()
         is_skip_mark = bool(SKIP_MARK.fullmatch(key)) or (key == "rejected" and value is True)
         if not (is_skip_mark or LEARN_MARK.fullmatch(key)):
+            if LEARNING_WORD.search(key) and parse_flag(value) is bool(NEGATION.search(key)):
+                raise _doubt(name, str(value).lower())
             continue
         truth = _truth(key, value)
         if truth is not None:
@@ -58,8 +63,12 @@ def _truth(name: str, value: Any) -> bool | None:
     truth = float(word) > 0 if is_number else TRUTH.get(word)
     # A label may be a class, and a mask of 1 means "learn" to some trainers and "leave out" to others.
     if (name == "label" and truth is False and word != "false") or (name == "mask" and is_number):
-        raise DataError(
-            f"{name}={word:.20} may or may not say that this is not to be learned. "
-            f"Write train: true or train: false in its place, or rename {name}"
-        )
+        raise _doubt(name, word)
     return truth
+
+
+def _doubt(name: str, value: str) -> DataError:
+    return DataError(
+        f"{name:.60}={value:.20} may or may not say that this is not to be learned. "
+        "Write train: true or train: false in its place, or rename it"
+    )

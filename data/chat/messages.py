@@ -44,7 +44,7 @@ def is_message(item: Any) -> bool:
 def read_messages(value: Any, name: str) -> list[Message]:
     items = parse_cell(value)
     if isinstance(items, str) and not is_blank(items):
-        raise DataError(f"{name} is not a list of messages. In a table, write it as JSON, with double quotes")
+        raise DataError(f"{name} is not a list of messages in valid JSON. Python's single quotes are not JSON")
     if not isinstance(items, list) or not all(isinstance(item, dict) for item in items):
         raise DataError(f"{name} is not a list of messages")
     return [_read_message(item, number) for number, item in enumerate(items, 1)]

@@ -29,10 +29,15 @@ def parse_cell(value: Any) -> Any:
         return value
 
 
+def parse_flag(value: Any) -> Any:
+    """True or False for a cell that spells it. Any other value is returned as it is."""
+    return {"true": True, "false": False}.get(value.strip().lower(), value) if isinstance(value, str) else value
+
+
 def as_text(value: Any) -> str | None:
     """A text or a number, as it is written. None for anything else."""
     if isinstance(value, float):  # a table's column of numbers has one type, so 7 beside 2.5 is stored as 7.0
-        return None if math.isnan(value) else repr(value).removesuffix(".0")
+        return repr(value).removesuffix(".0") if math.isfinite(value) else None
     if isinstance(value, str | int | Decimal) and not isinstance(value, bool):
         return str(value)
     return None

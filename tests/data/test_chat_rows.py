@@ -126,6 +126,10 @@ def test_a_marked_row_is_skipped_and_counted(save, cache, form, name, format):
     ("row", "message"),
     [
         ({"prompt": "a", "completion": "b", "label": 0}, "label=0 may or may not"),
+        ({"prompt": "a", "completion": "b", "label": "rejected"}, "label=rejected may or may not"),
+        ({"messages": [QUESTION, ANSWER | {"use_for_training": False}]}, "use_for_training=false may or may not"),
+        ({"messages": [QUESTION, ANSWER | {"disable_loss": True}]}, "disable_loss=true may or may not"),
+        ({"prompt": "a", "completion": float("inf")}, "completion is missing, or is not text"),
         ({"messages": [QUESTION, ANSWER | {"train_detail": [{"begin": 0}]}]}, "train_detail marks parts"),
         ({"messages": turns("a", [{"type": "text", "text": "b", "train": False}])}, "marked with train"),
         ({"messages": turns("a", "b", "c"), "chosen": ANSWER, "rejected": ANSWER}, "preference pairs, with a chosen"),
@@ -135,7 +139,7 @@ def test_a_marked_row_is_skipped_and_counted(save, cache, form, name, format):
         ({"messages": turns("a", [{"type": "thinking", "thinking": "b"}])}, "type 'thinking'"),
         ({"messages": [QUESTION, {"role": "assistant", "tool_calls": [{"name": "f"}]}]}, "has tool_calls"),
         ({"messages": [QUESTION, ANSWER | {"function_call": {"name": "f"}}]}, "has function_call"),
-        ({"prompt": str([QUESTION]), "completion": str([ANSWER])}, "write it as JSON"),
+        ({"prompt": str([QUESTION]), "completion": str([ANSWER])}, "in valid JSON"),
         ({"role": "prompter", "text": "a"}, "single messages, each with its role"),
         ([QUESTION, ANSWER], 'under "messages"'),
         ({"ask": "a", "reply": "b"}, "messages; conversations; prompt and completion; .*query and response"),
@@ -155,7 +159,7 @@ def test_a_greeting_before_the_user_has_spoken_is_not_learned(view):
 
 @pytest.mark.parametrize("format", ["jsonl", "csv", "parquet"])
 def test_fields_that_vanish_are_named_at_every_start_and_bookkeeping_is_not(save, cache, capsys, format):
-    bookkeeping = {"id": "a1", "source": "web", "created_at": "May", "likes": 3, "prompt": "Tea?"}
+    bookkeeping = {"id": "a1", "source": "web", "created_at": "May", "likes": 3, "constrained": False, "prompt": "Tea?"}
     rows = [
         {"messages": [QUESTION, ANSWER | {"reasoning_content": "Thirsty."}], "context": "At noon."} | bookkeeping,
         {"messages": [QUESTION, ANSWER | {"message_id": "m"}], "context": "Tea"} | bookkeeping,
