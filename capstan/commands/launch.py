@@ -25,8 +25,9 @@ from hydra.errors import CompactHydraException
 from hydra.types import RunMode
 from omegaconf import DictConfig, OmegaConf
 
+from capstan.config.extras import require_extras
 from capstan.config.resume import with_saved_settings
-from capstan.recipe import use_recipe
+from capstan.recipe import offer_recipe
 from capstan.refusal import refusals, say
 from capstan.run import STOP_SIGNALS, exits_after_the_run
 from capstan.text import quote_if_needed, text_override
@@ -41,7 +42,9 @@ class JobFailed(CompactHydraException):
 
 def launch(main: Callable[[], object]) -> None:
     """Run Hydra's `main` on the command line."""
-    use_recipe()
+    offer_recipe()
+    with refusals():
+        require_extras(sys.argv[1:])
     sys.argv[1:] = [quote_if_needed(argument) for argument in sys.argv[1:]]
     if _PARENT in os.environ:
         threading.Thread(target=_stop_when_orphaned, args=(int(os.environ[_PARENT]),), daemon=True).start()

@@ -18,6 +18,7 @@ from lightning.pytorch.utilities.warnings import PossibleUserWarning
 from capstan.config.ladder import ladder_record
 from capstan.config.objective import build_loss
 from capstan.config.scaled import describe_derived
+from capstan.recipe import target_path
 from capstan.refusal import Refusal
 from capstan.run.average import WeightAverage
 from capstan.run.base import require
@@ -184,7 +185,7 @@ def _find_class(key: str, settings: Any) -> type:
     if not _has_target(settings):
         raise Refusal(f"{key} needs a _target_ that names a Lightning callback or logger, or null to switch it off.")
     try:
-        return hydra.utils.get_class(settings["_target_"])
+        return hydra.utils.get_class(target_path(str(settings["_target_"])))
     except (ImportError, ValueError) as error:
         raise Refusal(f"{key}._target_ cannot be loaded: {error}") from error
 

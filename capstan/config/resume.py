@@ -23,12 +23,14 @@ from capstan.text import escape, flatten
 
 TOKENIZER = ("data.tokenizer", "data.vocab_size", "data.end_of_text")
 _RETUNED = ("experiment/speedrun", "experiment/scaled", "experiment/auto")  # they change between releases
+_RETUNED_RECIPES = ("recipe/finetune", "recipe/lora")
 _OF_THIS_START = ("run_dir", "resume", "init_from", "best", "init_optimizer", "allow_code_change", "trust")
 _LENGTH = ("trainer.max_steps", "epochs", "total_tokens")  # the first that is set counts
 _KEEP_LAST = "callbacks.checkpoints.keep_last"
 _STOCK = (
     r"(lightning\.pytorch\.(callbacks|strategies)|torch\.(nn|optim(\.lr_scheduler)?))\.[A-Z]\w*|datetime\.timedelta"
 )
+_BUILT_IN = ("attention", "dense", "delta", "experts", "next_token", "distill")  # may stand as a `_target_`
 _ABSENT: Any = object()
 
 Files = list[tuple[str, dict[str, Any]]]  # each config file's name and values, in the order in which they apply
@@ -60,6 +62,7 @@ def with_saved_settings(cfg: DictConfig, config_name: str, overrides: Sequence[s
             if whole:
                 _follow_the_command(cfg, fresh)
             _refuse_unasked_classes(cfg, fresh)
+        _keep_recipe_values(cfg, saved, files, typed)
         setters = [name for name, values in files if _KEEP_LAST in values]  # a mere default deletes nothing
         if _KEEP_LAST not in typed and setters == ["callbacks/default"] and _raw(cfg, _KEEP_LAST) is not _ABSENT:
             _set(cfg, _KEEP_LAST, escape(flatten(saved).get(_KEEP_LAST, _raw(cfg, _KEEP_LAST))))
@@ -170,21 +173,44 @@ def _follow_the_command(cfg: DictConfig, fresh: DictConfig) -> None:
         for name in set(cfg.get(group) or ()) - set(fresh.get(group) or ()):
             del cfg[group][name]
     ours, theirs = (flatten(OmegaConf.to_container(each)) for each in (cfg, fresh))  # type: ignore[arg-type]
-    if kept := [key for key, value in theirs.items() if ours.get(key, value) != value and key != "derived"]:
-        say(f"The run keeps the values that it began with for {', '.join(kept)}. An override changes one.")
+    _say_kept([key for key, value in theirs.items() if ours.get(key, value) != value and key != "derived"])
+
+
+def _keep_recipe_values(cfg: DictConfig, saved: dict[str, Any], files: Files, typed: set[str]) -> None:
+    """What a retuned recipe sets stays as it was when the run began, unless a later file or the command sets it."""
+    last_setter = {key: name for name, values in files for key in values}
+    before = flatten(saved)
+    kept = []
+    for key, name in last_setter.items():
+        if name in _RETUNED_RECIPES and key in before and key not in (*typed, *_LENGTH):
+            if OmegaConf.select(cfg, key) != before[key]:
+                kept.append(key)
+            _set(cfg, key, escape(before[key]))
+    _say_kept(kept)
+
+
+def _say_kept(keys: Sequence[str]) -> None:
+    if keys:
+        say(f"The run keeps the values that it began with for {', '.join(keys)}. An override changes one.")
 
 
 def _refuse_unasked_classes(cfg: DictConfig, fresh: DictConfig) -> None:
     """A checkpoint may come from anyone, and importing a class runs its code."""
     shipped = "".join(file.read_text("utf-8") for file in (RECIPE / "configs").glob("*/*.yaml"))
-    trusted = {*re.findall(r"_target_: ([\w.]+)", shipped), *_targets(OmegaConf.to_container(fresh)).values()}
-    for key, name in _targets(OmegaConf.to_container(cfg)).items():
-        if name not in trusted and not re.fullmatch(_STOCK, name):
-            plain = re.fullmatch(r"[\w.]+=[\w.]+", f"{key}={name}")  # the advice gets pasted into a shell
-            raise Refusal(
-                f"This run's config names the class {name!r}, and importing that would run its code.\n"
-                f"If you trust it, {f'add ++{key}={name}' if plain else 'repeat the whole command'}"
-            )
+    known = {*re.findall(r"_target_: ([\w.]+)", shipped), *_BUILT_IN, *_targets(OmegaConf.to_container(fresh)).values()}
+    named = _targets(OmegaConf.to_container(cfg))
+    unasked = {key: name for key, name in named.items() if name not in known and not re.fullmatch(_STOCK, name)}
+    if not unasked:
+        return
+    from capstan.run.code import require_trusted_targets  # imports torch
+
+    trust = fresh.get("trust")
+    try:
+        require_trusted_targets(unasked.values(), list(trust) if OmegaConf.is_list(trust) else trust)
+    except Refusal as refusal:
+        overrides = " ".join(f"++{key}={name}" for key, name in unasked.items())
+        plain = re.fullmatch(r"(\+\+[A-Za-z_.]+=[\w.]+ ?)+", overrides)  # the advice gets pasted into a shell
+        raise Refusal(f"{refusal}\nOr add {overrides}" if plain else str(refusal)) from None
 
 
 def _targets(value: Any, key: str = "") -> dict[str, str]:

@@ -7,8 +7,11 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
+from torch import Tensor
+
 from capstan.config.resume import TOKENIZER
-from capstan.inference.published import is_published, read_weights
+from capstan.inference.base import begin_from, with_base
+from capstan.inference.published import is_published
 from capstan.refusal import Refusal, require_integer, say
 from capstan.run.average import restore_latest_weights
 from capstan.run.code import check_code, foreign_targets
@@ -19,6 +22,7 @@ from capstan.text import flatten, text_override
 from data import TextDataModule, Tokenizer
 from losses import LinearCrossEntropy
 from model import DecoderConfig
+from model.lora import only_adapters
 from model.module import LanguageModel
 from model.optim import OptimConfig
 from model.settings import require
@@ -87,7 +91,8 @@ class Start:
 
     def initialize(self, module: LanguageModel) -> None:
         """Give a new run the weights of `init_from`, and on request its optimizer state."""
-        if self.run.resumed and (misfits := _misfits(self.run.resumed, module)):
+        misfits = _misfits(self.run.resumed["state_dict"], module) if self.run.resumed else []
+        if misfits:
             raise Refusal(
                 f"Cannot resume: the model's code now has other weights than the checkpoint.\n{_lines(misfits)}\n"
                 "Go back to that code."
@@ -96,10 +101,12 @@ class Start:
             return
         checkpoint, self.init_from = self.init_from, None
         changes = _model_changes(checkpoint, self.run.config)
-        if misfits := _misfits(checkpoint, module):
+        weights = only_adapters(module.state_dict()) | checkpoint["state_dict"]  # new adapters, unless it has its own
+        misfits = _misfits(weights, module)
+        if misfits:
             advice = "Set these keys as they were." if changes else "Go back to the code that trained them."
             raise Refusal(f"The weights of init_from do not fit this model.\n{_lines(changes + misfits)}\n{advice}")
-        module.load_state_dict(checkpoint["state_dict"])
+        module.load_state_dict(weights)
         taken = "weights"
         if self.run.config["init_optimizer"]:
             module.initial_optimizer_state = checkpoint["optimizer_states"][0]
@@ -144,10 +151,10 @@ def find_start(config: dict[str, Any], steps: int | None, timestamped: bool) -> 
     if folder is not None and not restart and not timestamped:
         _require_no_run(folder)
     start = Start(RunFolder(folder, config, unique=timestamped))
-    if init_from is not None:
-        if config["init_optimizer"] and is_published(init_from):
-            raise Refusal(f"{init_from} is a published model, which has no optimizer state. Set init_optimizer=false.")
-        start.init_from = read_weights(str(init_from), config.get("allow_code_change") is True)
+    if config["init_optimizer"] and is_published(init_from):
+        raise Refusal(f"{init_from} is a published model, which has no optimizer state. Set init_optimizer=false.")
+    start.init_from, start.run.base = begin_from(config)
+    if start.init_from is not None:
         start.run.notes += _code_changes(start.init_from, config)
         if config["init_optimizer"]:
             _require_same_optimizer(start.init_from, config, "or leave its state behind with init_optimizer=false")
@@ -161,6 +168,7 @@ def _resume(source: Path, folder: Path | None, config: dict[str, Any], timestamp
     if changes := _model_changes(checkpoint, config):
         raise Refusal(f"Cannot resume: the model differs from the checkpoint's.\n{_lines(changes)}\n{_OWN_SETTINGS}.")
     _require_same_optimizer(checkpoint, config, _NEW_RUN)
+    checkpoint = with_base(checkpoint, config["init_from"])
 
     # Going on from an older checkpoint is a branch. It gets its own folder, so that the later steps survive.
     ours = path.parent.name == "checkpoints" and not path.parent.parent.name.startswith("version_")  # ModelCheckpoint's
@@ -180,7 +188,11 @@ def _resume(source: Path, folder: Path | None, config: dict[str, Any], timestamp
         _require_no_run(folder, logs_count=not _starts_again(folder, config))
 
     run = RunFolder(folder, config, unique=timestamped and not in_place)
-    run.resumed, run.resumed_from, run.earlier_folder, run.branch = checkpoint, path, home, branch
+    run.resumed = checkpoint
+    run.resumed_from = path
+    run.earlier_folder = home
+    run.branch = branch
+    run.base = checkpoint["capstan"].get("base") or {}
     run.notes += _code_changes(checkpoint, config)
     if branch:
         run.notes.append(f"{home} went on past step {step}, so this is a branch of it.")
@@ -190,9 +202,9 @@ def _resume(source: Path, folder: Path | None, config: dict[str, Any], timestamp
     return run
 
 
-def _misfits(checkpoint: Mapping[str, Any], module: LanguageModel) -> list[str]:
+def _misfits(weights: Mapping[str, Tensor], module: LanguageModel) -> list[str]:
     """The first few weights that only one of the two has, or that differ in shape."""
-    saved = {name: list(weight.shape) for name, weight in checkpoint["state_dict"].items()}
+    saved = {name: list(weight.shape) for name, weight in weights.items()}
     built = {name: list(weight.shape) for name, weight in module.state_dict().items()}
     lines = [f"{name} is not in the checkpoint" for name in built if name not in saved]
     for name, shape in saved.items():

@@ -46,6 +46,7 @@ class RunFolder:
         self.best = Best()  # in this folder, on the present validation set
         self.is_open = False
         self.code: dict[str, Any] = {}  # which code trains the model
+        self.base: dict[str, Any] = {}  # the model that the run began from: see capstan/inference/base.py
 
         self.resumed: dict[str, Any] | None = None  # the checkpoint, until Lightning has taken it
         self.resumed_from: Path | None = None
@@ -120,6 +121,7 @@ class RunFolder:
 
     def _claim(self) -> None:
         stem = self.path.name
+        made = False
         try:
             self.path.parent.mkdir(parents=True, exist_ok=True)
             for attempt in itertools.count(2):
@@ -128,14 +130,15 @@ class RunFolder:
                     break
                 except FileExistsError:
                     self.path = self.path.with_name(f"{stem}-{attempt}")
+            made = True
             for folder in (self.path, self.path / "checkpoints"):
                 if folder.exists() and not os.access(folder, os.W_OK):
                     raise PermissionError(errno.EACCES, "It is read-only", str(folder))
             self._lock = (self.path / ".lock").open("w")
         except OSError as error:
-            place = error.filename or self.path
+            failed = f"write to {error.filename}" if made else f"make {self.path}"
             advice = "Add run_dir=FOLDER, and the run goes on there." if self.in_place else "Choose another run_dir."
-            raise Refusal(f"Could not write to {place}: {error.strerror}.\n{advice}") from error
+            raise Refusal(f"Could not {failed}: {error.strerror}.\n{advice}") from error
         if not _lock(self._lock, fcntl.LOCK_EX):
             self.notes.append("This file system has no locks, so nothing keeps a second process out of this folder.")
 
@@ -205,6 +208,7 @@ class RunFolder:
             "data": data.identity(),
             "valid_data": data.valid_identity(),
             "only_conversations": all(rows.documents.store.conversations for rows in data.sources),
+            "base": self.base,
             "metrics": self.latest,
             "best": asdict(self.best),
             "flops": self.flops_until(trainer.global_step),

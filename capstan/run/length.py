@@ -6,6 +6,7 @@ from typing import TYPE_CHECKING, Any
 
 from capstan.refusal import Refusal, say
 from capstan.run.base import RunCallback, require
+from capstan.run.folder import passes
 from capstan.run.metrics import Row
 from model.settings import Positive
 
@@ -19,7 +20,7 @@ _VALIDATION_INTERVALS = (1, 2, 5, 10, 25, 50, 125, 250, 500)
 _FEWEST_VALIDATIONS = 5
 
 
-@dataclass
+@dataclass(eq=False)
 class TimeBudget(RunCallback):
     """Sets the run's last step so that `perf/train_seconds` ends at `minutes`.
 
@@ -88,7 +89,9 @@ class TimeBudget(RunCallback):
         steps_measured = trainer.global_step - trainer.folder.first_step
         self._next_review = trainer.global_step + max(1, min(steps_measured, steps // _REVIEWS))
         if self.fixed and trainer.is_global_zero and steps != self.most_steps:
-            say("\n".join([f"To fit its time, the run ends at step {steps:,}.", *trainer.folder.warnings(trainer)]))
+            say(f"To fit its time, the run ends at step {steps:,}, after {passes(trainer, steps):.2f} epochs.")
+            for warning in trainer.folder.warnings(trainer):
+                say(warning)
 
     def _decide(self, trainer: "RunTrainer") -> tuple[int, bool]:
         """The last step, and whether it is final."""

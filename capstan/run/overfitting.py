@@ -24,7 +24,7 @@ def table_warning(passes: float) -> str | None:
         return None
     return (
         f"Warning: in {passes:.1f} passes, the lookup tables (model.attention.value_embeddings) will learn the text by "
-        f"heart.\nUse experiment=auto, which sizes and regularises a run for its data, or set epochs=2."
+        "heart.\nUse experiment=auto, which sizes and regularises a run for its data, or set epochs=2."
     )
 
 

@@ -25,6 +25,9 @@ benchmarks:
   num_fewshot: null # null: each task's own
   limit: null # questions of each task; null: all
 
+forgetting:
+  _target_: callbacks.forgetting.Forgetting # with init_from: how much the loss on general text has risen
+
 checkpoints:
   _target_: callbacks.checkpoints.Checkpoints
   every_n_steps: 1000
@@ -37,7 +40,7 @@ checkpoints:
 # After the checkpoint, so that a failure here cannot cost the last step.
 samples:
   _target_: callbacks.samples.Samples
-  prompts: ["The"] # write ${ as \${
+  prompts: auto # "The", or in a run on conversations, some held-out ones; or a list, with ${ written as \${
   every_n_steps: 1000 # and at the last step; null: only there
   max_new_tokens: 64
   temperature: 0.8

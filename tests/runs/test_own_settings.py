@@ -41,6 +41,7 @@ def test_resume_alone_goes_on_with_the_run_s_own_config(runner, capsys):
     before = saved_config(run)
     with pytest.raises(Refusal, match=r"add \+\+callbacks.SendSignal._target_=tests.runs.meddlers.SendSignal$"):
         compose([f"resume={run}"])
+    assert "SendSignal" in compose([f"resume={run}", "trust=tests.runs.meddlers"]).callbacks
     trusting = f"resume={run}", "++callbacks.SendSignal._target_=tests.runs.meddlers.SendSignal"
     assert compose([*trusting, "callbacks.health.every_n_steps=7"]).callbacks.health._target_.endswith(".Health")
     runner.spawn([*TRAIN, *trusting]).finish()

@@ -11,6 +11,7 @@ from lightning.pytorch.plugins import CheckpointIO
 from torch.utils._pytree import tree_leaves
 
 from capstan.run.storage.checkpoint_io import read_checkpoint, write_checkpoint
+from model.lora import only_adapters
 
 
 class Saver(CheckpointIO):
@@ -25,6 +26,8 @@ class Saver(CheckpointIO):
     def save_checkpoint(self, checkpoint: dict[str, Any], path: Any, storage_options: Any = None) -> None:
         self.check(wait=True)
         checkpoint = checkpoint | {"capstan": self._folder.record(self._trainer)}
+        if "frozen" in self._folder.base:  # the other weights are the base's
+            checkpoint["state_dict"] = only_adapters(checkpoint["state_dict"])
         then = self.then
         if then is None:
             return write_checkpoint(checkpoint, Path(path))
