@@ -67,7 +67,7 @@ def with_saved_settings(cfg: DictConfig, config_name: str, overrides: Sequence[s
         if _KEEP_LAST not in typed and setters == ["callbacks/default"] and _raw(cfg, _KEEP_LAST) is not _ABSENT:
             _set(cfg, _KEEP_LAST, escape(flatten(saved).get(_KEEP_LAST, _raw(cfg, _KEEP_LAST))))
     for key, value in flatten(published["model"] if published else {}, "model.").items():
-        if key not in typed:
+        if typed.isdisjoint((key, key.rpartition(".")[0])):  # rope_scaling has keys of its own
             _set(cfg, key, value)
     if typed.isdisjoint(TOKENIZER) and "data.tokenizer" in flatten(earlier):
         for key in TOKENIZER:
@@ -177,15 +177,14 @@ def _follow_the_command(cfg: DictConfig, fresh: DictConfig) -> None:
 
 
 def _keep_recipe_values(cfg: DictConfig, saved: dict[str, Any], files: Files, typed: set[str]) -> None:
-    """What a retuned recipe sets stays as it was when the run began, unless a later file or the command sets it."""
+    """What a retuned recipe sets stays as the run began. A key that came after the run has its default."""
     last_setter = {key: name for name, values in files for key in values}
-    before = flatten(saved)
-    kept = []
-    for key, name in last_setter.items():
-        if name in _RETUNED_RECIPES and key in before and key not in (*typed, *_LENGTH):
-            if OmegaConf.select(cfg, key) != before[key]:
-                kept.append(key)
-            _set(cfg, key, escape(before[key]))
+    defaults = {key: value for name, values in files if name.endswith("/default") for key, value in values.items()}
+    began = defaults | flatten(escape(saved))
+    from_recipe = {key for key, name in last_setter.items() if name in _RETUNED_RECIPES} - typed - set(_LENGTH)
+    kept = sorted(key for key in from_recipe if key in began and began[key] != _raw(cfg, key))
+    for key in kept:
+        _set(cfg, key, began[key])
     _say_kept(kept)
 
 
