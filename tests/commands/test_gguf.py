@@ -84,8 +84,11 @@ def test_a_tokenizer_that_llama_cpp_lacks_and_a_file_in_use_are_refused(saved, r
 
 def llama(program, file, text, *arguments):
     command = [f"llama-{program}", "-m", file, "--no-escape", "-p", text, *arguments]
-    done = subprocess.run(command, stdin=subprocess.DEVNULL, capture_output=True, check=True)
-    return done.stdout.decode(errors="replace")
+    for _ in range(50):  # on a busy machine it can exit before its logging thread has printed all the text
+        done = subprocess.run(command, stdin=subprocess.DEVNULL, capture_output=True, check=True)
+        if program != "completion" or b"total time" in done.stderr:
+            return done.stdout.decode(errors="replace")
+    pytest.fail("llama.cpp never printed its closing lines")
 
 
 def trained_here(kind, folder):
