@@ -99,7 +99,7 @@ class Samples(RunCallback):
 
     def _sample(self, trainer: RunTrainer, step: int, generator: Generator) -> None:
         tokenizer = trainer.datamodule.tokenizer
-        stop_ids = {tokenizer.end_of_text, *getattr(trainer.folder, "base", {}).get("stop_ids", ())}
+        stop_ids = {tokenizer.end_of_text, *trainer.folder.base.get("stop_ids", ())}
         if self.chat:
             stop_ids |= self.chat.stop_ids
         continuations = generator.generate([ids for _, ids in self._encoded], stop_ids, self.sampling)
