@@ -5,10 +5,12 @@ import shutil
 import pytest
 import torch
 
-from capstan.config import RECIPE
+from capstan.config import RECIPE, compose
 from data.tokenizer.encoding import train_bpe
+from model import Output
 from tests.runs.harness import Runner, assert_identical, assert_same_losses, column, summary, weights
 from tests.test_docs import code, commands
+from train import train
 
 SHORT = "trainer.max_steps=6", "callbacks.samples=null"
 
@@ -90,3 +92,37 @@ def test_distillation_with_a_sampled_softmax_is_the_same_on_two_ranks_in_micro_b
     ranks.finish()
     assert_same_losses(runner.folder / "ranks", alone)
     assert column(runner.folder / "ranks", "train/kl") == pytest.approx(column(alone, "train/kl"), abs=1e-5)
+
+
+def test_a_teacher_with_own_layers_needs_trust_at_every_start(runner):
+    layers = "model.mixer={_target_:tests.model.own_layers.Conv}", "model.mlp.layer=[experts,dense]"
+    own = runner.train("teacher", *SHORT, *layers, "trainer.max_steps=1")
+    distill = *SHORT, "+recipe=distill", f"teacher={own}", "trainer.precision=bf16-mixed"
+    with pytest.raises(ValueError, match=r"trust=.*tests\.model\.own_layers"):
+        runner.train("run", *distill)
+    run = runner.train("run", *distill, "trust=[tests.model.own_layers]", "trainer.max_steps=1")
+    with pytest.raises(ValueError, match="trust="):
+        train(compose([f"resume={run}", "trainer.max_steps=2"]))
+    assert column(run, "train/kl") and not column(run, "train/balance")
+
+
+class Imitate(torch.nn.Module):
+    def __init__(self, loss, teacher, width, vocab_size):
+        super().__init__()
+        self.loss, self.teacher = loss, teacher
+        self.projection = torch.nn.Linear(width, teacher.config.width)
+        assert vocab_size == 257
+
+    def forward(self, decoder, batch):
+        states = decoder(batch.inputs, batch.document_ids)
+        objective, cross_entropy, _ = self.loss(states, decoder.head_weight, batch.targets)
+        distance = (self.projection(states) - self.teacher(batch.inputs, batch.document_ids)).square().mean()
+        return Output(objective, {"distance": distance}, {"loss": cross_entropy})
+
+
+def test_an_own_objective_gets_what_it_asks_for_and_the_same_weights_at_a_resume(teacher, runner):
+    settings = *SHORT, f"loss.objective={{_target_:{__name__}.Imitate}}", f"teacher={teacher}"
+    stopped = runner.train_until(3, "stopped", *settings)
+    runner.train("stopped", *settings, "resume=auto")
+    assert_identical(stopped, runner.train("unbroken", *settings))
+    assert len(column(stopped, "train/distance")) == 6
