@@ -17,6 +17,8 @@ def train(cfg: DictConfig, command: Sequence[str] = ()) -> float:
     # Imported here: they take seconds, and neither `--help` nor the parent of a sweep needs them.
     import torch
 
+    from capstan.config.auto import with_choices
+    from capstan.config.epochs import steps_for_epochs
     from capstan.config.fit import fit_batch
     from capstan.config.objective import build_objective, check_objective
     from capstan.config.parts import build_data, build_loss, build_trainer, choose_hardware
@@ -26,6 +28,7 @@ def train(cfg: DictConfig, command: Sequence[str] = ()) -> float:
     from model.optim import OptimConfig, check_targets
 
     # 1. Refuse what cannot work, before any download or compile.
+    cfg = with_choices(cfg)  # those of experiment=auto
     config = resolve(cfg)
     steps, tokens = planned_length(config)
     hardware = choose_hardware(config["trainer"])
@@ -46,7 +49,7 @@ def train(cfg: DictConfig, command: Sequence[str] = ()) -> float:
         # 3. Build the parts.
         data = build_data(config, tokens, start.run.resumed, start.tokenizer())
         if steps is None:
-            steps = data.steps_for(config["epochs"])
+            steps = steps_for_epochs(cfg, config, data, resumed=bool(start.run.resumed))
             start.check_length(steps)
         trainer = build_trainer(config, steps, hardware, start.run, command)
         objective = build_objective(config, loss, data.tokenizer, hardware, start.run)

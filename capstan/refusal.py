@@ -9,8 +9,6 @@ from typing import Annotated, Any, TextIO
 from hydra.errors import CompactHydraException, OverrideParseException
 from omegaconf.errors import OmegaConfBaseException
 
-from model.settings import Rule, SettingError, require
-
 _PACKAGES = {"callbacks", "capstan", "data", "losses", "model"}
 
 
@@ -37,6 +35,8 @@ def refusals() -> Iterator[None]:
 
 
 def require_integer(key: str, value: Any, least: int = 1) -> None:
+    from model.settings import Rule, SettingError, require  # only once `use_recipe` has settled what `model` means
+
     try:
         require(key, value, Annotated[int, Rule("a whole number", ge=least)])
     except SettingError:

@@ -42,7 +42,7 @@ def prepare_layers(decoder: Decoder, device: torch.device, dtype: torch.dtype) -
     for number, block in enumerate(decoder.blocks):
         for key, layer in other_layers(block).items():
             name = str(config.slots(number)[key]["_target_"])
-            with seeded(device), device, torch.inference_mode(False), torch.enable_grad():
+            with seeded(device), torch.inference_mode(False), torch.enable_grad():
                 tried = _Tried(layer, config.width, device, dtype)
                 notes = [tried.prepare()]
                 leak = leak_in(tried.copy, tried.x)
@@ -114,7 +114,7 @@ class _Tried:
         elif waits_for_gpu(lambda: self.run(self.copy).sum().backward()):
             return "it makes the host wait for the GPU"
         if self._python_state() != before:
-            return "it changes a Python value, or draws one at random"
+            return "it sets an attribute as it runs, or draws from Python's random numbers"
         try:
             trace_whole(run_layer, self.copy, self.x, self.context)
         except Exception as error:  # Dynamo has many kinds
@@ -122,8 +122,12 @@ class _Tried:
         return None
 
     def _python_state(self) -> list[Any]:
-        attributes = (value for part in self.copy.modules() for value in vars(part).values())
-        return [random.getstate(), *(value for value in attributes if isinstance(value, int | float))]
+        attributes = [value for part in self.copy.modules() for value in vars(part).values()]
+        attributes += self.copy.buffers()
+        numbers = [value for value in attributes if isinstance(value, int | float)]
+        # A pair is compared by its id first. It holds the tensor, so that no other can come to have that id.
+        tensors = [(id(value), value) for value in attributes if isinstance(value, Tensor)]
+        return [random.getstate(), numbers, tensors]
 
 
 def _left_out_of_the_miniature(decoder: Decoder) -> set[tuple[int, str]]:

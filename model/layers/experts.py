@@ -10,6 +10,7 @@ With one active expert its factor is p[e], or the router would get no gradient. 
 Shares are taken within each sequence and without padding, so the loss does not depend on the micro-batch.
 """
 
+from collections.abc import Callable
 from typing import Any
 
 import torch
@@ -57,12 +58,14 @@ class Experts(nn.Module):
         self.down = nn.Parameter(torch.randn(experts, width, hidden) * out_std)
         self.weight_parts = {"gate_up": 2}  # for optim.split_matrices
         self.grouped = False
+        self.activation: Callable[..., Tensor] = situ_glu
 
     def prepare(self, device: torch.device, dtype: torch.dtype) -> str:
         """PyTorch's grouped product has a kernel for bf16 on Hopper and on the B200. Elsewhere it is a loop too."""
         has_kernel = device.type == "cuda" and torch.cuda.get_device_capability(device)[0] in (9, 10)
         aligned = all(size % 8 == 0 for size in self.down.shape[1:])
         self.grouped = self.compilable = has_kernel and aligned and dtype == torch.bfloat16
+        self.activation = _kernel_for_activation() if self.grouped else situ_glu
         return "grouped products" if self.grouped else "torch"
 
     def forward(self, x: Tensor, context: Context) -> Output:
@@ -86,11 +89,11 @@ class Experts(nn.Module):
 
     def _apply_experts(self, x: Tensor, chosen: Tensor, counts: Tensor) -> Tensor:
         """Sort the choices by expert, apply each expert to its run, and sort back: [batch, length, active, width]."""
-        order = chosen.flatten().argsort(stable=True)
+        order = chosen.flatten().short().argsort(stable=True)  # a radix sort takes a pass for each byte
         places = torch.empty_like(order).scatter(0, order, torch.arange(len(order), device=x.device))
         copies = x[:, :, None].expand(-1, -1, self.active, -1)
         rows = _Permute.apply(copies.flatten(0, 2), order, places)
-        hidden = situ_glu(self._product(rows, self.gate_up, counts), *self.caps)
+        hidden = self.activation(self._product(rows, self.gate_up, counts), *self.caps)
         rows = self._product(hidden, self.down, counts)
         return _Permute.apply(rows, places, order).view(copies.shape)
 
@@ -101,6 +104,12 @@ class Experts(nn.Module):
             return F.grouped_mm(rows, weights.mT, offs=counts.cumsum(0).int())
         runs = rows.split(counts.tolist())
         return torch.cat([F.linear(run, weight) for run, weight in zip(runs, weights.unbind(), strict=True)])
+
+
+def _kernel_for_activation() -> Callable[..., Tensor]:
+    from model.mlp.backends.activation import triton_situ_glu  # Triton exists on Linux only
+
+    return triton_situ_glu
 
 
 class _Permute(torch.autograd.Function):

@@ -42,7 +42,7 @@ class GrowingConv(Conv):
 
 
 class Sparse(nn.Module):
-    """An MLP with a loss, a metric, a weight that nothing uses, a part in fp32, and a tensor that it keeps."""
+    """An MLP with a loss, a metric, a weight that nothing uses, and a part in fp32."""
 
     def __init__(self, width, out_std, penalty=0.1):
         super().__init__()
@@ -55,8 +55,15 @@ class Sparse(nn.Module):
 
     def forward(self, x, context):
         hidden = self.up(x)
-        self.last_loss = self.penalty * context.mean(hidden + self.only_in_the_loss(x.float()).square())
-        return Output(self.down(hidden), {"sparsity": self.last_loss}, {"active": context.mean(hidden > 0)})
+        loss = self.penalty * context.mean(hidden + self.only_in_the_loss(x.float()).square())
+        return Output(self.down(hidden), {"sparsity": loss}, {"active": context.mean(hidden > 0)})
+
+
+class Keeping(Sparse):
+    def forward(self, x, context):
+        output = super().forward(x, context)
+        self.last_loss = output.losses["sparsity"]
+        return output
 
 
 class Recurrent(nn.Module):

@@ -26,7 +26,9 @@ def at(layer, special, usual):
     return [special if number == layer else usual for number in range(12)]
 
 
-@pytest.mark.parametrize("layer", range(12))
+@pytest.mark.parametrize(
+    "layer", [n if n in (0, 5, 11) else pytest.param(n, marks=pytest.mark.slow) for n in range(12)]
+)
 def test_a_leak_is_warned_of_in_any_layer(layer):
     peek, across = named("Peek"), named("Recurrent")
     if layer % 2:
@@ -61,7 +63,7 @@ def test_sound_layers_get_no_warning(dtype):
 
 
 def test_stock_modules_run_in_bf16():
-    decoder = Decoder(config(mixer=[named("Conv"), named("Recurrent")], mlp={"layer": named("Sparse")}))
+    decoder = Decoder(config(mixer=[named("Conv"), named("Recurrent")], mlp={"layer": named("Keeping")}))
     expected = decoder(TOKENS, IDS)
     decoder.prepare(CPU, torch.bfloat16)
     states = decoder(TOKENS, IDS)
@@ -114,7 +116,8 @@ def test_a_model_without_attention_or_a_dense_mlp_names_neither():
         (named("Conv"), "torch (compiled)"),
         (named("Recurrent"), "cannot trace it whole"),
         (named("Choosy"), "cannot trace it whole"),
-        (named("Counting"), "changes a Python value"),
+        (named("Counting"), "sets an attribute"),
+        (named("Keeping"), "sets an attribute"),
         ({"_target_": "delta"}, "says that it cannot be compiled"),
     ],
 )
@@ -185,7 +188,7 @@ def test_flops_are_those_that_pytorch_counts_in_a_forward_pass(settings):
 
 
 def test_the_probe_survives_a_kept_loss_and_a_model_without_attention():
-    decoder = Decoder(config(mixer="delta", mlp={"layer": [named("Sparse"), "dense"]}))
+    decoder = Decoder(config(mixer="delta", mlp={"layer": [named("Keeping"), "dense"]}))
     decoder(TOKENS, IDS)
     assert set(probe(decoder, TOKENS, IDS)) == {"log_partition", "gates_near_cap/layer_1"}
 

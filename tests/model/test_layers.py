@@ -66,6 +66,12 @@ def as_a_layer(layer, x, ids):
     return output.value, sum(output.losses.values())
 
 
+def in_a_large_batch(layer, x, ids):
+    """flash-linear-attention has other kernels for that."""
+    out, loss = as_a_layer(layer, x.repeat(10, 1, 1), ids.repeat(10, 1))
+    return out[: len(x)], loss
+
+
 def with_gradients(function, layer, x, ids):
     x = x.detach().requires_grad_()
     out, loss = function(layer, x, ids)
@@ -77,7 +83,7 @@ def with_gradients(function, layer, x, ids):
 def build(name, width):
     torch.manual_seed(0)
     if name == "delta":
-        layer = Delta(width, 2, width**-0.5, width**-0.5)
+        layer = Delta(width, max(2, width // 128), width**-0.5, width**-0.5)
         torch.nn.init.normal_(layer.out_norm, std=0.3)
         return layer, delta_definition
     layer = Experts(width, 2 * width, width**-0.5, width**-0.5, 4.0, 25.0, active=int(name[-1]))
@@ -86,7 +92,7 @@ def build(name, width):
 
 
 def packed_input(rows, length, width, device):
-    return torch.randn(rows, length, width).add(0.1).to(device), layout(random.Random(3), rows, length).to(device)
+    return torch.randn(rows, length, width).add(0.5).to(device), layout(random.Random(3), rows, length).to(device)
 
 
 @pytest.mark.parametrize("name", ["delta", "experts 2", "experts 1"])
@@ -101,12 +107,12 @@ def test_the_plain_code_is_the_definition(name):
 @pytest.mark.parametrize("compiled", [False, True])
 @pytest.mark.parametrize(("name", "backend"), [("delta", "fla"), ("experts 2", "grouped products")])
 def test_the_gpu_backend_is_as_accurate_as_plain_bf16(name, backend, compiled):
-    plain, definition = build(name, 256)
-    x, ids = packed_input(4, 333, 256, CUDA)
+    plain, definition = build(name, 640)
+    x, ids = packed_input(4, 333, 640, CUDA)
     x, fast, exact = x.bfloat16(), copy.deepcopy(plain.cuda()), copy.deepcopy(plain).double()
     if fast.prepare(CUDA, torch.bfloat16) != backend:
         pytest.skip(f"this GPU has no {backend}")
-    run = torch.compile(as_a_layer, fullgraph=True, dynamic=False) if compiled else as_a_layer
+    run = torch.compile(in_a_large_batch, fullgraph=True, dynamic=False) if compiled else as_a_layer
     found, truth = with_gradients(run, fast, x, ids), with_gradients(definition, exact, x.double(), ids)
     rounded = with_gradients(as_a_layer, plain, x, ids)
     for results in (found, rounded):
@@ -135,7 +141,8 @@ def test_experts_report_their_use_and_leave_padding_out():
         ({"mlp": {"layer": "experts", "width": 64}}, "eager, since the model's code makes the host wait for the GPU"),
     ],
 )
-def test_cached_generation_equals_uncached_on_the_gpu(settings, step):
+def test_cached_generation_equals_uncached_on_the_gpu(settings, step, monkeypatch):
+    monkeypatch.setattr(torch.backends.cudnn, "allow_tf32", False)
     torch.manual_seed(0)
     generator = Generator(Decoder(config(layers=4, **settings)).cuda().eval())
     prompts, sampling = [[5], list(range(70))], Sampling(40, temperature=1.0)

@@ -37,7 +37,7 @@ def test_they_train_resume_score_generate_and_export(layers, precision, runner, 
     settings = (*layers, *SHORT, f"trainer.precision={precision}", "model.dropout=0.1")
     unbroken = runner.train("unbroken", *settings)
     run, trust = runner.train_until(2, "stopped", *settings), [f"trust={MODULE}"] if layers == OWN else []
-    train(compose([f"resume={run}", *trust, "callbacks.SendSignal=null"]))
+    train(compose([f"resume={run}", "trust=tests"]))  # the callback that stopped it is there too
     assert_identical(run, unbroken)
     last = summary(run)
     assert "warning" not in last["paths"] and last["health/update_norm/layer_0"] > 0 < last["health/log_partition"]
@@ -120,7 +120,8 @@ def test_trust_in_a_module_does_not_reach_what_it_imports():
 def test_on_a_gpu_they_run_in_a_graph_never_wait_and_resume_with_dropout(layers, runner):
     def run(name, *extra):
         torch.compiler.reset()
-        return runner.train(name, *GPU, *layers, "model.dropout=0.1", *extra)
+        sizes = ("model.width=640", "model.heads=5", "optim.lr=1e-3")  # delta's kernels are tuned for each shape
+        return runner.train(name, *GPU, *layers, *sizes, "model.dropout=0.1", *extra)
 
     unbroken = run("unbroken", meddle("Strict", after=20))
     last = summary(unbroken)
