@@ -33,6 +33,7 @@ def add_adapters(decoder: nn.Module, config: DecoderConfig) -> None:
     if rank is None:
         return
     decoder.requires_grad_(False)
+    decoder.get_submodule("embedding").register_forward_hook(_ask_for_gradient)
     for part in decoder.get_submodule("blocks").modules():
         if isinstance(part, nn.Linear):
             bound = part.in_features**-0.5
@@ -59,6 +60,12 @@ def merge_adapters(weights: Mapping[str, Tensor], config: DecoderConfig) -> dict
         a, b = merged.pop(part + A), merged.pop(part + B)
         merged[part + "weight"] = _sum(merged[part + "weight"], a, b, _scale(config))
     return merged
+
+
+def _ask_for_gradient(embedding: nn.Module, tokens: tuple[Tensor], states: Tensor) -> None:
+    """The first block's input is then like the others', and needs no compile of its own."""
+    if torch.is_grad_enabled():
+        states.requires_grad_()
 
 
 def _sum(weight: Tensor, a: Tensor, b: Tensor, scale: float) -> Tensor:

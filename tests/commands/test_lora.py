@@ -49,6 +49,16 @@ def test_adapters_start_at_nothing_train_alone_and_merge():
     assert torch.equal(merged(tokens), adapted(tokens)) and merged.state_dict().keys() == base.keys()
 
 
+def test_adapted_blocks_share_one_compile():
+    decoder = Decoder(DecoderConfig.from_dict({"vocab_size": 50, "layers": 3, "width": 24, "lora": {"rank": 2}}))
+    torch.compiler.reset()
+    graphs = []
+    for block in decoder.blocks:
+        block.compile(backend=lambda graph, inputs: graphs.append(graph) or graph, fullgraph=True)
+    decoder(torch.arange(9)[None]).square().sum().backward()
+    assert len(graphs) == 1 and decoder.blocks[0].attention.qkv.lora_b.grad.any()
+
+
 def test_a_run_saves_only_adapters_resumes_exactly_and_exports_what_eval_scores(
     chat_tokenizer, adapt, exported, capstan, jsonl, tmp_path, capsys
 ):
@@ -105,3 +115,17 @@ def test_a_new_run_goes_on_with_the_adapters_or_merges_them(adapt, tmp_path):
 def test_adapters_need_a_base():
     with pytest.raises(Refusal, match="init_from="):
         train(compose([*QUIET, "+recipe=lora"]))
+
+
+@pytest.mark.gpu
+def test_the_kernels_and_a_cuda_graph_train_adapters_as_the_plain_code_does(adapt, tmp_path, capsys):
+    sizes = "model.width=128", "model.heads=2", "model.mlp.width=256", "callbacks.samples=null"
+    train(compose([*QUIET, *sizes, f"run_dir={tmp_path}/base", "trainer.max_steps=1"]))
+    plain = load(adapt(tmp_path / "base", *sizes, "optim.lr=0.003", "optim.warmup_steps=1", name="plain"))
+    fast = ["trainer.accelerator=cuda", "trainer.precision=bf16-mixed", "model.attention.backend=triton"]
+    run = adapt(tmp_path / "base", *sizes, "optim.lr=0.003", "optim.warmup_steps=1", *fast, "model.cuda_graph=true")
+    said = capsys.readouterr().err
+    assert "cuda graph" in said and "; left" not in said and "failed" not in said
+    first = json.loads((run / "metrics.jsonl").read_text().splitlines()[0])["val/loss"]
+    gains = [first - each.record["metrics"]["val/loss"] for each in (plain, load(run))]
+    assert gains[0] > 0.2 and gains[1] == pytest.approx(gains[0], rel=0.05)
