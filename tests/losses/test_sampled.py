@@ -7,8 +7,9 @@ import torch.nn.functional as F
 from losses import IGNORE_INDEX, LinearCrossEntropy, reference_cross_entropy, sampled
 from losses.sampled import sample_head
 from model import Decoder
+from model.backends.cuda_graph import GraphedStep
 from tests.accuracy import relative_error
-from tests.model.cases import CPU, config
+from tests.model.cases import CPU, CUDA, config
 
 CLASSES, SIZE = 1024, 128
 
@@ -174,3 +175,31 @@ def test_targets_other_than_the_steps_are_still_in_the_sample():
     loss(states, weight, targets.abs() + 500)
     loss(states[:9], weight, targets[:9] + 700)
     assert loss.step_metrics()["train/dropped_targets"] == 0
+
+
+@pytest.mark.gpu
+def test_a_cuda_graph_takes_each_micro_batchs_sample(monkeypatch):
+    monkeypatch.setattr(sampled, "GROUP_TOKENS", 48)
+    states, weight, targets = problem(device="cuda")
+    states = states.detach()
+    loss = LinearCrossEntropy(0.01, sampled_softmax=SIZE)
+    loss.prepare(CUDA, torch.float32, Decoder(config(2, vocab_size=CLASSES)).cuda())
+
+    def step(states, targets):
+        objective = loss(states, weight, targets, 91)[0]
+        objective.backward()
+        return objective.detach()
+
+    graphed = GraphedStep(step, [weight])
+    for seed in (1, 2):
+        torch.manual_seed(seed)
+        whole = LinearCrossEntropy(0.01, sampled_softmax=SIZE)(states, weight, targets)[0]
+        expected = whole.item(), torch.autograd.grad(whole, weight)[0]
+        del whole  # its autograd graph would tie the weight's gradient to this stream
+        torch.manual_seed(seed)
+        weight.grad, total = None, 0
+        loss.begin_step(targets.view(3, 2, 16), range(6))
+        for index, micro_batch in enumerate(zip(states.chunk(3), targets.chunk(3), strict=True)):
+            loss.begin_micro_batch(index)
+            total += graphed(*micro_batch).item()
+        assert total == pytest.approx(expected[0], abs=1e-5) and relative_error(weight.grad, expected[1]) < 1e-5
