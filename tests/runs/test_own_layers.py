@@ -56,9 +56,9 @@ def test_they_train_resume_score_generate_and_export(layers, precision, runner, 
     from transformers import AutoModelForCausalLM
 
     command(capsys, "export", f"checkpoint={run}", f"out={runner.folder}/export", *trust)
-    monkeypatch.setattr("transformers.dynamic_module_utils.HF_MODULES_CACHE", str(runner.folder / "modules"))
-    monkeypatch.syspath_prepend(runner.folder / "modules")
-    monkeypatch.delitem(sys.modules, "transformers_modules", raising=False)
+    modules = str(runner.folder.parent / "hub-modules")  # one for the process, since Python remembers it
+    monkeypatch.setattr("transformers.dynamic_module_utils.HF_MODULES_CACHE", modules)
+    monkeypatch.syspath_prepend(modules)
     monkeypatch.setitem(sys.modules, MODULE, None)  # the export has its own copy
     exported = AutoModelForCausalLM.from_pretrained(runner.folder / "export", trust_remote_code=True)
     lines = runner.base["data.valid_path"].read_text().splitlines()
