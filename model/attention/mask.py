@@ -36,22 +36,29 @@ class Mask:
 
     def offset(self, queries: int, keys: int) -> int:
         """The key column that query row 0 lies on."""
-        return keys - queries if self.query_offset is None else self.query_offset - self.key_offset
+        if self.query_offset is None:
+            return keys - queries
+        return self.query_offset - self.key_offset
 
     def visible(self, queries: int, keys: int, device: torch.device) -> Tensor:
         """Booleans [rows or 1, 1, queries, keys]."""
         j = torch.arange(keys, device=device)
         i = torch.arange(queries, device=device)[:, None] + self.offset(queries, keys)
         ids = self._ids(keys, device)
-        own = i.clamp(0, keys - 1)
-        seen = (ids[:, own] == ids[:, None]) & (ids[:, None] != 0)
+        own_column = i.clamp(0, keys - 1)
+        query_ids = ids[:, own_column]
+        key_ids = ids[:, None]
+
+        seen = (query_ids == key_ids) & (key_ids != 0)
         if self.causal:
             seen = seen & (j <= i)
         if self.window:
             seen = seen & (i - j < self.window)
         if self.chunk_size:
-            origin = document_starts(ids)[:, own] if self.chunks_from_text_start else -self.key_offset
-            seen = seen & ((i - origin) // self.chunk_size == (j - origin) // self.chunk_size)
+            origin = document_starts(ids)[:, own_column] if self.chunks_from_text_start else -self.key_offset
+            query_chunks = (i - origin) // self.chunk_size
+            key_chunks = (j - origin) // self.chunk_size
+            seen = seen & (query_chunks == key_chunks)
         return seen[:, None]
 
     def first_keys(self, queries: int, keys: int, device: torch.device) -> Tensor:
@@ -63,14 +70,17 @@ class Mask:
             raise ValueError("Only the reference computes attention that is not causal.")
         i = torch.arange(queries, device=device) + self.offset(queries, keys)
         ids = self._ids(keys, device)
-        own = i.clamp(0, keys - 1)
-        first = document_starts(ids)[:, own]
+        own_column = i.clamp(0, keys - 1)
+
+        first = document_starts(ids)[:, own_column]
         if self.chunk_size:
             origin = first if self.chunks_from_text_start else -self.key_offset
-            first = first.maximum(i - (i - origin) % self.chunk_size)
+            chunk_start = i - (i - origin) % self.chunk_size
+            first = first.maximum(chunk_start)
         if self.window:
             first = first.maximum(i - self.window + 1)
-        return torch.where((ids[:, own] == 0) | (i < 0), i + 1, first).clamp(0, keys).int()
+        sees_nothing = (ids[:, own_column] == 0) | (i < 0)
+        return torch.where(sees_nothing, i + 1, first).clamp(0, keys).int()
 
     def _ids(self, keys: int, device: torch.device) -> Tensor:
         if self.document_ids is None:
@@ -81,7 +91,8 @@ class Mask:
 def document_starts(document_ids: Tensor) -> Tensor:
     """The column where each token's document begins, [rows, length]."""
     columns = torch.arange(document_ids.shape[1], device=document_ids.device)
-    return torch.where(document_ids != document_ids.roll(1, 1), columns, 0).cummax(1).values
+    is_start = document_ids != document_ids.roll(1, 1)
+    return torch.where(is_start, columns, 0).cummax(1).values
 
 
 def last_queries(first_keys: Tensor, keys: int) -> Tensor:

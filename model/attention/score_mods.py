@@ -28,7 +28,8 @@ def alibi(heads: int, slopes: Tensor | None = None) -> ScoreMod:
         # fp32 holds every position below 2^24 exactly. Converting first costs once a row, not once a score.
         dtype = torch.float64 if score.dtype == torch.float64 else torch.float32
         slope = alibi_slope(h, heads, dtype) if slopes is None else slopes[h]
-        return score - slope * (i.to(dtype) - j.to(dtype)).abs()
+        distance = (i.to(dtype) - j.to(dtype)).abs()
+        return score - slope * distance
 
     return add_alibi
 
@@ -64,8 +65,11 @@ class Scoring:
     custom: ScoreMod | None = None
     tanh: Callable[[Tensor], Tensor] = torch.tanh
 
-    def score_mod(self, heads: int, offset: int = 0, key_offset: int = 0) -> ScoreMod:
-        """One mod over query rows and key columns. Query row 0 lies on column `offset`, at `key_offset` + `offset`."""
+    def score_mod(self, heads: int, offset: int | Tensor = 0, key_offset: int = 0) -> ScoreMod:
+        """All of it as one mod, which takes a query's row and a key's column in place of their positions.
+
+        Key column 0 has the position `key_offset`, and query row 0 lies on key column `offset`.
+        """
         biases = []
         if self.alibi:
             biases.append(alibi(heads, self.slopes))
@@ -77,8 +81,10 @@ class Scoring:
         mods = biases + caps if self.order == "alibi_then_cap" else caps + biases
 
         def apply_all(score: Tensor, b: Tensor, h: Tensor, row: Tensor, column: Tensor) -> Tensor:
+            i = row + (offset + key_offset)
+            j = column + key_offset
             for mod in mods:
-                score = mod(score, b, h, row + (offset + key_offset), column + key_offset)
+                score = mod(score, b, h, i, j)
             return score
 
         return apply_all
@@ -89,7 +95,8 @@ class LearnedAlibi(nn.Module):
 
     def __init__(self, heads: int) -> None:
         super().__init__()
-        self.log_slopes = nn.Parameter(alibi_slope(torch.arange(heads), heads).log())
+        slopes = alibi_slope(torch.arange(heads), heads)
+        self.log_slopes = nn.Parameter(slopes.log())
 
     def forward(self, score: Tensor, b: Tensor, h: Tensor, i: Tensor, j: Tensor) -> Tensor:
         return score - self.log_slopes[h].exp() * (i - j).abs()

@@ -13,21 +13,38 @@ def _forward(x: Tensor, gain: Tensor, eps: float) -> tuple[Tensor, Tensor]:
     return out, inverse_rms
 
 
+@_forward.register_fake
+def _empty_outputs(x: Tensor, gain: Tensor, eps: float) -> tuple[Tensor, Tensor]:
+    return x.new_empty(x.shape), x.new_empty(len(x), dtype=torch.float32)
+
+
 @torch.library.custom_op("capstan::fla_rms_norm_backward", mutates_args=())
 def _backward(grad: Tensor, x: Tensor, gain: Tensor, inverse_rms: Tensor) -> tuple[Tensor, Tensor]:
     grads = layer_norm_bwd(grad.contiguous(), x.contiguous(), gain, None, rstd=inverse_rms, is_rms_norm=True)
-    return grads[0], grads[1]
+    grad_x, grad_gain = grads[:2]
+    return grad_x, grad_gain
+
+
+@_backward.register_fake
+def _empty_gradients(grad: Tensor, x: Tensor, gain: Tensor, inverse_rms: Tensor) -> tuple[Tensor, Tensor]:
+    return x.new_empty(x.shape), torch.empty_like(gain)
 
 
 def _save(ctx: Any, inputs: tuple[Tensor, Tensor, float], output: tuple[Tensor, Tensor]) -> None:
-    ctx.save_for_backward(inputs[0], inputs[1], output[1])
+    x, gain, _ = inputs
+    _, inverse_rms = output
+    ctx.save_for_backward(x, gain, inverse_rms)
 
 
-_forward.register_fake(lambda x, gain, eps: (x.new_empty(x.shape), x.new_empty(len(x), dtype=torch.float32)))
-_backward.register_fake(lambda grad, x, gain, inverse_rms: (x.new_empty(x.shape), torch.empty_like(gain)))
-_forward.register_autograd(lambda ctx, grad, _: (*_backward(grad, *ctx.saved_tensors), None), setup_context=_save)
+def _differentiate(ctx: Any, grad: Tensor, grad_inverse_rms: Tensor) -> tuple[Tensor, Tensor, None]:
+    grad_x, grad_gain = _backward(grad, *ctx.saved_tensors)
+    return grad_x, grad_gain, None
+
+
+_forward.register_autograd(_differentiate, setup_context=_save)
 
 
 def fla_rms_norm(x: Tensor, weight: Tensor, eps: float) -> Tensor:
-    out, _ = _forward(x.reshape(-1, x.shape[-1]), 1 + weight.float(), eps)
+    gain = 1 + weight.float()
+    out, _ = _forward(x.reshape(-1, x.shape[-1]), gain, eps)
     return out.view(x.shape)

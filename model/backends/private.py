@@ -27,6 +27,11 @@ def divide_each(tensors: Sequence[Tensor], divisor: Tensor) -> None:
     torch._foreach_div_(list(tensors), divisor)
 
 
+def scaled_product(a: Tensor, b: Tensor, a_unit: Tensor, b_unit: Tensor, dtype: torch.dtype, fast: bool) -> Tensor:
+    """(a * a_unit) @ (b * b_unit) of fp8 matrices. `fast` sums in less than fp32."""
+    return torch._scaled_mm(a, b, a_unit, b_unit, out_dtype=dtype, use_fast_accum=fast)
+
+
 def update_loss_scale(scale: Tensor, good_steps: Tensor, overflowed: Tensor, steps_to_double: int) -> None:
     """GradScaler's rule, in place: halve the scale at an overflow, and double it after enough steps without one."""
     torch._amp_update_scale_(scale, good_steps, overflowed, 2.0, 0.5, steps_to_double)
@@ -52,3 +57,8 @@ def allow_compiles(count: int) -> None:
     """Let Dynamo compile a function at least `count` times. By default it gives up after 8."""
     limits = torch._dynamo.config
     limits.recompile_limit = max(limits.recompile_limit, count)
+
+
+def mark_length_dynamic(tensor: Tensor) -> None:
+    """Compiled code that reads `tensor` then serves every length of its first dimension."""
+    torch._dynamo.maybe_mark_dynamic(tensor, 0)

@@ -28,11 +28,15 @@ class Sampling(Settings):
         """What the next token is drawn from, [batch, vocabulary]."""
         logits = logits.double()
         if self.top_k and self.top_k < logits.shape[1]:
-            logits = logits.masked_fill(logits < logits.topk(self.top_k).values[:, -1:], -math.inf)
-        probabilities = ((logits - logits.amax(1, keepdim=True)) / self.temperature).softmax(1)
+            smallest_kept = logits.topk(self.top_k).values[:, -1:]
+            logits = logits.masked_fill(logits < smallest_kept, -math.inf)
+        shifted = logits - logits.amax(1, keepdim=True)  # or a tiny temperature would overflow
+        probabilities = (shifted / self.temperature).softmax(1)
         if self.top_p and self.top_p < 1:
             ranked, order = probabilities.sort(descending=True, stable=True)
-            probabilities = probabilities.scatter(1, order, ranked * (ranked.cumsum(1) - ranked < self.top_p))
+            mass_before = ranked.cumsum(1) - ranked
+            kept = ranked * (mass_before < self.top_p)
+            probabilities = probabilities.scatter(1, order, kept)
         return probabilities / probabilities.sum(1, keepdim=True)
 
     def pick(self, logits: Tensor, draws: Tensor) -> Tensor:
@@ -45,9 +49,11 @@ class Sampling(Settings):
 
     def choose(self, logits: Tensor, streams: Sequence[random.Random]) -> Tensor:
         """One token for each sequence, which draws from its own stream."""
-        return self.pick(logits, draw(streams, 1).to(logits.device))
+        draws = draw(streams, 1).to(logits.device)
+        return self.pick(logits, draws)
 
 
 def draw(streams: Sequence[random.Random], count: int) -> Tensor:
     """[batch, count] numbers above 0 and at most 1."""
-    return torch.tensor([[1 - stream.random() for _ in range(count)] for stream in streams], dtype=torch.float64)
+    numbers = [[1 - stream.random() for _ in range(count)] for stream in streams]
+    return torch.tensor(numbers, dtype=torch.float64)

@@ -6,12 +6,12 @@ from collections.abc import Callable, Iterable
 from typing import Any, NamedTuple
 
 import torch
+import torch.distributed as dist
 from torch import Tensor
-from torch.distributed import ProcessGroup
 
 from model.backends.hardware import has_capability, is_hopper, triton_obstacle
 from model.backends.private import SkipsOnDevice, allow_compiles, copy_each
-from model.backends.sharding import local
+from model.backends.sharding import is_sharded, local
 from model.optim.owners import Owners
 
 NEWTON_SCHULZ = (3.4445, -4.7750, 2.0315)  # Keller Jordan's coefficients, as in torch.optim.Muon
@@ -67,7 +67,8 @@ class Muon(SkipsOnDevice):
     - `ranks` is a process group whose members have the same weights and gradients, and share out the work.
     """
 
-    ranks: ProcessGroup | None = None
+    ranks: dist.ProcessGroup | None = None
+    has_bf16 = False
     whole_state = ("mean_squares",)  # the same on every rank, also where the weights are sharded
 
     def __init__(
@@ -78,7 +79,7 @@ class Muon(SkipsOnDevice):
         momentum: float = 0.95,
         normuon: bool = False,
         cautious: bool = False,
-        ranks: ProcessGroup | None = None,
+        ranks: dist.ProcessGroup | None = None,
     ) -> None:
         self.ranks = ranks
         defaults = {
@@ -94,6 +95,7 @@ class Muon(SkipsOnDevice):
         if any(len(shape) not in (2, 3) for shape, _ in batches):
             raise ValueError("Muon takes only matrices, and stacks of matrices.")
         allow_compiles(len(batches))
+        self.has_bf16 = _has_bf16(self.param_groups[0]["params"][0])
 
     @torch.no_grad()
     def step(self, closure: Callable[[], float] | None = None) -> float | None:  # type: ignore[override]
@@ -119,7 +121,8 @@ class Muon(SkipsOnDevice):
         taken = first.new_ones((), dtype=torch.bool) if self.found_inf is None else self.found_inf == 0
         passes = _passes(first.device)
 
-        directions = passes.advance(gradients, momenta, divisor, taken, group["momentum"], _direction_dtype(first))
+        dtype = torch.bfloat16 if self.has_bf16 else first.dtype  # not fp16, where a small gradient would underflow
+        directions = passes.advance(gradients, momenta, divisor, taken, group["momentum"], dtype)
         updates = self._orthogonal_updates(weights, directions, group, taken)
         size = 0.2 * _longer_side(weights[0], group["parts"]) ** 0.5  # gives the update the RMS that AdamW's has
         rate = taken * group["lr"]  # a tensor, so that a new rate compiles nothing
@@ -170,9 +173,14 @@ def _longer_side(weight: Tensor, parts: int) -> int:
     return max(rows // parts, columns)
 
 
-def _direction_dtype(weight: Tensor) -> torch.dtype:
-    """bf16 on a card that has it. A direction is not yet normalized, so it could underflow in fp16."""
-    return torch.bfloat16 if has_capability(weight.device, (8, 0)) else weight.dtype
+def _has_bf16(weight: Tensor) -> bool:
+    """Whether its card has. A sharded weight's directions travel between the cards, so then all of them must."""
+    has_bf16 = has_capability(weight.device, (8, 0))
+    if not (weight.is_cuda and is_sharded(weight)):
+        return has_bf16
+    vote = torch.tensor(int(has_bf16), device=weight.device)
+    dist.all_reduce(vote, dist.ReduceOp.MIN, weight.device_mesh.get_group())  # type: ignore[attr-defined]
+    return bool(vote)
 
 
 def _advance(

@@ -24,19 +24,20 @@ def half(device):
 
 @pytest.mark.kernel
 @pytest.mark.parametrize(
-    ("length", "head_dim", "kv_heads", "gradient", "out_size"),
-    [(128, 32, 2, 1.0, 1.0), (77, 48, 1, 1e-7, 1e-4), (96, 128, 2, 1e4, 30.0)],
+    ("length", "width", "head_dim", "kv_heads", "gradient", "out_size"),
+    [(128, 64, 32, 2, 1.0, 1.0), (77, 160, 48, 1, 1e-7, 1e-4), (96, 256, 128, 2, 1e4, 30.0)],
 )
 def test_it_stays_within_its_rounding_at_any_size_of_gradient_and_weight(
-    length, head_dim, kv_heads, gradient, out_size, device, gpu_rounding
+    length, width, head_dim, kv_heads, gradient, out_size, device, gpu_rounding
 ):
     """e4m3 rounds by 2.7% RMS and e5m2 by 5.3%. A score takes four of the one, and a gradient adds three and one."""
     from model.attention.backends.fp8 import fp8_attention
 
-    settings, width = config(2, head_dim, kv_heads=kv_heads), 2 * head_dim
+    settings = config(2, head_dim, kv_heads=kv_heads)
     ids = layout(random.Random(length), 2, length).to(device)
     x, upstream = torch.randn(2, 2, length, width, device=device).to(half(device))
-    to_qkv, to_out = (torch.randn(n * head_dim, width, device=device) / width**0.5 for n in (2 + 2 * kv_heads, 2))
+    to_qkv = torch.randn((2 + 2 * kv_heads) * head_dim, width, device=device) / width**0.5
+    to_out = torch.randn(width, 2 * head_dim, device=device) / width**0.5
     inputs, upstream = [x, to_qkv, to_out * out_size], upstream * gradient
     fast, plain = (build_backend(name, settings, device, x.dtype) for name in ("triton", "reference"))
     plan = fast.plan(Mask(ids), ids)

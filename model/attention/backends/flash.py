@@ -15,7 +15,8 @@ from torch.nn.attention.varlen import varlen_attn
 from model.attention.backend import Backend
 from model.attention.mask import Mask
 from model.attention.score_mods import ScoreMod, alibi_slope
-from model.config import SettingError
+from model.backends.private import mark_length_dynamic
+from model.settings import SettingError
 
 EXTRA_CHANNELS = 8  # four are used; the kernel wants a multiple of 8
 LONGEST_ROW = 65536  # j = 256 * high + low, and bf16 holds whole numbers up to 256
@@ -33,25 +34,43 @@ class Flash(Backend):
     reads_first_keys = True
 
     def plan(self, mask: Mask, tokens: Tensor) -> Sequences:
-        (rows, length), device = tokens.shape, tokens.device
+        rows, length = tokens.shape
         if self.settings.alibi and length > LONGEST_ROW:
             raise SettingError(f"The flash kernel holds ALiBi up to data.seq_len={LONGEST_ROW}, not {length}.")
-        unwindowed = Mask(mask.document_ids, True, mask.chunk_size, None, mask.chunks_from_text_start)
-        first = unwindowed.first_keys(length, length, device).expand(rows, -1)
-        at = torch.arange(length, device=device)
-        padding = first > at
-        starts = (first == at) | (padding & (~padding.roll(1, 1) | (at == 0)))
-        # The number of sequences depends on the data, so this waits for the GPU, once per micro-batch.
-        bounds = F.pad(starts.flatten().nonzero()[:, 0], (0, 1), value=rows * length).int()
-        torch._dynamo.maybe_mark_dynamic(bounds, 0)
+        # The kernel applies the window itself.
+        without_window = Mask(
+            mask.document_ids, chunk_size=mask.chunk_size, chunks_from_text_start=mask.chunks_from_text_start
+        )
+        first_keys = without_window.first_keys(length, length, tokens.device).expand(rows, -1)
+        columns = torch.arange(length, device=tokens.device)
 
-        slopes = alibi_slope(torch.arange(self.heads, device=device), self.heads) * self.head_dim**0.5
-        high = slopes.to(self.dtype).float()
-        j = (at - first).clamp(min=0).flatten()[:, None]
-        query_terms = torch.stack([high, high, slopes - high, slopes - high], -1)
-        key_terms = torch.stack([j - j % 256, j % 256] * 2, -1)
-        channels = (F.pad(terms, (0, EXTRA_CHANNELS - 4)).to(self.dtype) for terms in (query_terms, key_terms))
-        return Sequences(bounds, ~padding[..., None, None], *channels, mask.window)  # type: ignore[call-arg, arg-type]
+        # A run of padding is a sequence too, whose output is dropped.
+        is_padding = first_keys > columns
+        starts_padding = is_padding & (~is_padding.roll(1, 1) | (columns == 0))
+        is_start = (first_keys == columns) | starts_padding
+        # The number of sequences depends on the data, so this waits for the GPU, once per micro-batch.
+        starts = is_start.flatten().nonzero()[:, 0]
+        bounds = F.pad(starts, (0, 1), value=rows * length).int()
+        mark_length_dynamic(bounds)
+
+        positions = (columns - first_keys).clamp(min=0)
+        query_channels, key_channels = self._alibi_channels(positions)
+        return Sequences(bounds, ~is_padding[..., None, None], query_channels, key_channels, mask.window)
+
+    def _alibi_channels(self, positions: Tensor) -> tuple[Tensor, Tensor]:
+        """Channels for q and for k, whose dot product is slope / scale * position."""
+        heads = torch.arange(self.heads, device=positions.device)
+        slopes = alibi_slope(heads, self.heads) * self.head_dim**0.5
+        slope_high = slopes.to(self.dtype).float()
+        slope_low = slopes - slope_high
+        j = positions.flatten()[:, None]
+        j_low = j % 256
+        j_high = j - j_low
+
+        for_queries = torch.stack([slope_high, slope_high, slope_low, slope_low], -1)
+        for_keys = torch.stack([j_high, j_low, j_high, j_low], -1)
+        unused = (0, EXTRA_CHANNELS - 4)
+        return F.pad(for_queries, unused).to(self.dtype), F.pad(for_keys, unused).to(self.dtype)
 
     def attend(self, qkv: Tensor, plan: Sequences, custom: ScoreMod | None, dropout: float) -> Tensor:
         rows, length = qkv.shape[:2]
@@ -60,10 +79,18 @@ class Flash(Backend):
             q = torch.cat([q, plan.query_channels.expand(rows * length, -1, -1)], -1)
             k = torch.cat([k, plan.key_channels.expand(-1, self.heads, -1)], -1)
             v = F.pad(v, (0, EXTRA_CHANNELS))
-        window = (plan.window - 1 if plan.window else -1, 0)
-        q, k, v = q.contiguous(), k.contiguous(), v.contiguous()
+        keys_before = plan.window - 1 if plan.window else -1  # -1 is no limit
         out = varlen_attn(
-            q, k, v, plan.bounds, plan.bounds, length, length, scale=self.head_dim**-0.5, window_size=window
+            q.contiguous(),
+            k.contiguous(),
+            v.contiguous(),
+            plan.bounds,
+            plan.bounds,
+            length,
+            length,
+            scale=self.head_dim**-0.5,
+            window_size=(keys_before, 0),
         )
         assert isinstance(out, Tensor)
-        return out[..., : self.head_dim].unflatten(0, (rows, length)) * plan.sees_a_key
+        out = out[..., : self.head_dim].unflatten(0, (rows, length))
+        return out * plan.sees_a_key

@@ -12,21 +12,26 @@ from model.attention.backends.tanh import approx_tanh
 from model.attention.backends.tiles import flex_tiles
 from model.attention.mask import Mask, last_queries
 from model.attention.score_mods import ScoreMod, Scoring
-from model.config import DecoderConfig, SettingError
+from model.config import DecoderConfig
+from model.settings import SettingError
+
+DEFAULT_BLOCK_SIZE = 128
 
 
-def block_mask(mask: Mask, queries: int, keys: int, device: torch.device, rows: int, size: int = 128) -> flex.BlockMask:
+def block_mask(
+    mask: Mask, queries: int, keys: int, device: torch.device, rows: int, size: int = DEFAULT_BLOCK_SIZE
+) -> flex.BlockMask:
     """Flex's form of `mask`, in blocks of `size`. It costs one number per token, not one per pair."""
     offset = mask.offset(queries, keys)
-    first = mask.first_keys(queries, keys, device).expand(rows, -1).contiguous()
-    own_key = torch.arange(queries, dtype=torch.int32, device=device) + offset
-    own_query = torch.arange(keys, dtype=torch.int32, device=device) - offset
+    first_keys = mask.first_keys(queries, keys, device).expand(rows, -1).contiguous()
+    own_keys = torch.arange(queries, dtype=torch.int32, device=device) + offset
+    own_queries = torch.arange(keys, dtype=torch.int32, device=device) - offset
 
     def sees(b: Tensor, h: Tensor, i: Tensor, j: Tensor) -> Tensor:
-        return (j >= first[b, i]) & (j <= i + offset)
+        return (j >= first_keys[b, i]) & (j <= i + offset)
 
-    by_query = _blocks(first, own_key.expand(rows, -1) + 1, keys, size)
-    by_key = _blocks(own_query.expand(rows, -1), last_queries(first, keys) + 1, queries, size)
+    by_query = _blocks(first_keys, own_keys.expand(rows, -1) + 1, keys, size)
+    by_key = _blocks(own_queries.expand(rows, -1), last_queries(first_keys, keys) + 1, queries, size)
     return flex.BlockMask((queries, keys), *by_query, *by_key, BLOCK_SIZE=(size, size), mask_mod=sees)
 
 
@@ -35,19 +40,28 @@ def _blocks(starts: Tensor, stops: Tensor, length: int, size: int) -> tuple[Tens
 
     For each block of tokens: the count and list of the blocks it touches in part, then of those it covers in full.
     """
-    count = -(-length // size)
+    tokens = starts.shape[1]
+    device = starts.device
     bounds = torch.stack([starts, stops]).clamp(0, length)
-    last = (torch.arange(0, starts.shape[1], size, device=starts.device) + size - 1).clamp(max=starts.shape[1] - 1)
-    (lowest_start, lowest_stop), (highest_start, highest_stop) = bounds[:, :, None, ::size], bounds[:, :, None, last]
-    begin, full_begin = lowest_start // size, (highest_start + size - 1) // size
-    full = (lowest_stop // size - full_begin).clamp(min=0)
-    partial = ((highest_stop + size - 1) // size - begin - full).clamp(min=0)
+    last_of_blocks = (torch.arange(0, tokens, size, device=device) + size - 1).clamp(max=tokens - 1)
+    lowest_start, lowest_stop = bounds[:, :, None, ::size]
+    highest_start, highest_stop = bounds[:, :, None, last_of_blocks]
 
-    steps = torch.arange(count, dtype=torch.int32, device=starts.device)
-    partial_list = begin[..., None] + steps
-    partial_list = partial_list + (partial_list >= full_begin[..., None]) * full[..., None]
-    full_list = full_begin[..., None] + steps
-    return partial.contiguous(), partial_list % count, full.contiguous(), full_list % count
+    # The touched blocks are a run, and the full ones are a run inside it.
+    touched_begin = lowest_start // size
+    touched_end = (highest_stop + size - 1) // size
+    full_begin = (highest_start + size - 1) // size
+    full_count = (lowest_stop // size - full_begin).clamp(min=0)
+    partial_count = (touched_end - touched_begin - full_count).clamp(min=0)
+
+    # Each list has a place for every block. Flex reads only as many as the count says.
+    blocks = (length + size - 1) // size
+    places = torch.arange(blocks, dtype=torch.int32, device=device)
+    partial_list = touched_begin[..., None] + places
+    is_after_full = partial_list >= full_begin[..., None]
+    partial_list = partial_list + is_after_full * full_count[..., None]
+    full_list = full_begin[..., None] + places
+    return partial_count.contiguous(), partial_list % blocks, full_count.contiguous(), full_list % blocks
 
 
 # With fullgraph=True, reaching Dynamo's recompile limit raises. Without it, Flex would go on unfused.
@@ -65,7 +79,8 @@ def flex_attention(
     kernel_options: Mapping[str, Any] | None = None,
 ) -> tuple[Tensor, Tensor | None]:
     """Output and, on request, LSE, on [rows, heads, length, head_dim]. The offsets are those of the `Mask`."""
-    offset = k.shape[2] - q.shape[2] if offset is None else offset
+    if offset is None:
+        offset = k.shape[2] - q.shape[2]
     options: Any = dict(kernel_options or {})
     if q.is_cuda:
         options.setdefault("BACKEND", "TRITON")  # short rows would get the decoding kernel, which takes other tiles
@@ -92,19 +107,22 @@ class Flex(Backend):
             self.tanh = approx_tanh
         given = config.attention.kernel_options
         self.kernel_options = flex_tiles(device, dtype, config.head_dim) if given is None else dict(given)
-        sizes = {self.kernel_options.get(f"SPARSE_{side}_BLOCK_SIZE", 128) for side in ("Q", "KV")}
-        if len(sizes) > 1:
+        if self.block_size != self.kernel_options.get("SPARSE_KV_BLOCK_SIZE", DEFAULT_BLOCK_SIZE):
             raise SettingError("In model.attention.kernel_options, the two SPARSE_*_BLOCK_SIZE must be equal.")
+
+    @property
+    def block_size(self) -> int:
+        return self.kernel_options.get("SPARSE_Q_BLOCK_SIZE", DEFAULT_BLOCK_SIZE)
 
     def plan(self, mask: Mask, tokens: Tensor) -> flex.BlockMask:
         rows, length = tokens.shape
-        size = self.kernel_options.get("SPARSE_Q_BLOCK_SIZE", 128)
-        blocks = block_mask(mask, length, length, tokens.device, rows, size)
+        blocks = block_mask(mask, length, length, tokens.device, rows, self.block_size)
         # Inductor refuses a block smaller than its own default tiles, whatever tiles are asked for. The kernels read
         # the true size from the options.
-        blocks.BLOCK_SIZE = (128, 128)
+        blocks.BLOCK_SIZE = (DEFAULT_BLOCK_SIZE, DEFAULT_BLOCK_SIZE)
         return blocks
 
     def attend(self, qkv: Tensor, plan: flex.BlockMask, custom: ScoreMod | None, dropout: float) -> Tensor:
-        out, _ = flex_attention(*self.split(qkv), self.scoring(custom), plan, kernel_options=self.kernel_options)
+        q, k, v = self.split(qkv)
+        out, _ = flex_attention(q, k, v, self.scoring(custom), plan, kernel_options=self.kernel_options)
         return out.transpose(1, 2)

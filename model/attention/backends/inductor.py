@@ -17,13 +17,17 @@ from model.config import DecoderConfig
 
 
 def written_out(q: Tensor, k: Tensor, v: Tensor, bias: Tensor, dropout: float) -> Tensor:
-    weights = torch.softmax(q @ k.transpose(-2, -1) / math.sqrt(q.size(-1)) + bias, dim=-1)
+    """These very operations make one of the matcher's patterns."""
+    scores = q @ k.transpose(-2, -1) / math.sqrt(q.size(-1))
+    weights = torch.softmax(scores + bias, dim=-1)
     if dropout:
         weights = torch.dropout(weights, dropout, True)
     return weights @ v
 
 
 class _CountRewrites(CustomGraphPass):
+    """Notes how many attentions Inductor has rewritten so far."""
+
     count = 0
 
     def __call__(self, graph: torch.fx.Graph) -> None:
@@ -35,6 +39,8 @@ class _CountRewrites(CustomGraphPass):
 
 
 class _RequireRewrite(_CountRewrites):
+    """Raises unless that number has grown since the pass `before`."""
+
     def __init__(self, before: _CountRewrites) -> None:
         self.before = before
 

@@ -26,23 +26,36 @@ class DenseBias(Backend):
     """A backend that reads the mask and ALiBi as one additive tensor in the compute dtype."""
 
     def plan(self, mask: Mask, tokens: Tensor) -> Bias:
-        length, device = tokens.shape[1], tokens.device
-        padding = -length % (ALIGNMENT if device.type == "cuda" else 2)  # Inductor rewrites no row of length 1
+        length = tokens.shape[1]
+        device = tokens.device
+        alignment = ALIGNMENT if device.type == "cuda" else 2  # Inductor rewrites no row of length 1
+        padding = -length % alignment
+
         visible = mask.visible(length, length, device)
-        at = torch.arange(length + padding, device=device)
-        slopes = alibi_slope(torch.arange(self.heads, device=device), self.heads)[:, None, None]
-        bias = -slopes * (at[:, None] - at).abs() if self.settings.alibi else torch.zeros((), device=device)
-        values = torch.where(F.pad(visible, (0, padding, 0, padding)), bias.to(self.dtype), HIDDEN)
-        return Bias(values, visible.any(-1).transpose(1, 2)[..., None])
+        padded_visible = F.pad(visible, (0, padding, 0, padding))
+        bias = self._alibi(length + padding, device) if self.settings.alibi else torch.zeros((), device=device)
+        values = torch.where(padded_visible, bias.to(self.dtype), HIDDEN)
+        sees_a_key = visible.any(-1).transpose(1, 2)[..., None]
+        return Bias(values, sees_a_key)
+
+    def _alibi(self, length: int, device: torch.device) -> Tensor:
+        """[heads, length, length]"""
+        positions = torch.arange(length, device=device)
+        distances = (positions[:, None] - positions).abs()
+        slopes = alibi_slope(torch.arange(self.heads, device=device), self.heads)
+        return -slopes[:, None, None] * distances
 
     def attend(self, qkv: Tensor, plan: Bias, custom: ScoreMod | None, dropout: float) -> Tensor:
         length = qkv.shape[1]
-        if padding := plan.values.shape[-1] - length:
+        padding = plan.values.shape[-1] - length
+        if padding:
             qkv = F.pad(qkv, (0, 0, 0, 0, 0, padding))
-        out = self.attend_biased(*self.split(qkv, repeat=True), plan.values, dropout)
+        q, k, v = self.split(qkv, repeat=True)
+        out = self.attend_biased(q, k, v, plan.values, dropout)
         return out.transpose(1, 2)[:, :length] * plan.sees_a_key
 
     def attend_biased(self, q: Tensor, k: Tensor, v: Tensor, bias: Tensor, dropout: float) -> Tensor:
+        """On [rows, heads, padded length, head_dim]."""
         raise NotImplementedError
 
 

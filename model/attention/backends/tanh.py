@@ -16,12 +16,20 @@ def _op(x: Tensor) -> Tensor:
     return torch.tanh(x)
 
 
-_op.register_fake(lambda x: torch.empty_like(x))
-_op.register_vmap(lambda info, in_dims, x: (torch.tanh(x), in_dims[0]))
+@_op.register_fake
+def _empty_output(x: Tensor) -> Tensor:
+    return torch.empty_like(x)
+
+
+@_op.register_vmap
+def _batched(info: object, in_dims: tuple[int | None], x: Tensor) -> tuple[Tensor, int | None]:
+    return torch.tanh(x), in_dims[0]
 
 
 @register_lowering(torch.ops.capstan.approx_tanh)
 def _lower(x: Any) -> Any:
+    """The op in Inductor's own terms."""
+
     def instruction(value: Any) -> Any:
         return ops.inline_asm_elementwise(value, asm="tanh.approx.f32 $0, $1;")
 
@@ -44,7 +52,7 @@ class _ApproxTanh(torch.autograd.Function):
 
     @staticmethod
     def backward(ctx: Any, grad: Tensor) -> Tensor:
-        y = ctx.saved_tensors[0]
+        (y,) = ctx.saved_tensors
         return grad * (1 - y * y)
 
 

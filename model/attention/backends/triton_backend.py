@@ -1,4 +1,8 @@
-"""The `triton` backend: the kernels of triton_kernel.py as a differentiable custom op."""
+"""The `triton` backend: the kernels of triton_kernel.py as a differentiable custom op.
+
+`qkv` is [rows, length, heads + 2 * key heads, head_dim]. The mask is `first`, each query's first key, and `last`, each
+key's last query. Both are int32 [rows, length].
+"""
 
 import math
 from typing import Any, NamedTuple
@@ -39,30 +43,40 @@ class Saved(NamedTuple):
 
 
 def _channels(x: Tensor) -> int:
+    """A tile's: the head's, rounded up to what Triton's products take."""
     return max(16, triton.next_power_of_2(x.shape[-1]))
 
 
+def _key_heads(qkv: Tensor, shape: Shape) -> int:
+    return (qkv.shape[2] - shape.heads) // 2
+
+
 def _tiled(x: Tensor, tokens: int) -> TensorDescriptor:
+    """Addresses x in tiles of that many tokens of one head."""
     rows, length, heads, head_dim = x.shape
     # Heads before tokens: a tile whose leading sizes are 1 can stay in shared memory instead of registers.
-    shape, strides = [rows, heads, length, head_dim], [length * heads * head_dim, head_dim, heads * head_dim, 1]
-    return TensorDescriptor(x, shape, strides, [1, 1, tokens, _channels(x)])
+    sizes = [rows, heads, length, head_dim]
+    strides = [length * heads * head_dim, head_dim, heads * head_dim, 1]
+    return TensorDescriptor(x, sizes, strides, [1, 1, tokens, _channels(x)])
 
 
 def _per_query(x: Tensor, length: int, tokens: int) -> TensorDescriptor:
+    """The same for one number a query and head, [rows * heads, padded length]."""
     return TensorDescriptor(x, [len(x), length], [x.shape[1], 1], [1, tokens])
 
 
 def _grid(qkv: Tensor, heads: int, tokens: int) -> tuple[int, int, int]:
+    """[the heads of a few rows, tiles, groups of rows]"""
     rows, length = qkv.shape[:2]
-    together = math.gcd(rows, ROWS_IN_FLIGHT)
-    return together * heads, triton.cdiv(length, tokens), rows // together
+    rows_together = math.gcd(rows, ROWS_IN_FLIGHT)
+    return rows_together * heads, triton.cdiv(length, tokens), rows // rows_together
 
 
-def _constants(qkv: Tensor, shape: Shape, tile: Tile) -> dict[str, Any]:
+def _constants(qkv: Tensor, shape: Shape, tile: Tile) -> dict[str, int | float]:
+    """The arguments that all three kernels take."""
     return {
         "HEADS": shape.heads,
-        "KEY_HEADS": (qkv.shape[2] - shape.heads) // 2,
+        "KEY_HEADS": _key_heads(qkv, shape),
         "CHANNELS": _channels(qkv),
         "SCALE": qkv.shape[3] ** -0.5,
         "CAP": shape.cap,
@@ -77,11 +91,17 @@ def _constants(qkv: Tensor, shape: Shape, tile: Tile) -> dict[str, Any]:
 
 
 def launch_forward(qkv: Tensor, first: Tensor, saved: Saved, shape: Shape, tile: Tile) -> None:
-    length, (out, lse, furthest) = qkv.shape[1], saved
-    bounded = 0 < shape.cap <= LARGEST_CAP_WITHOUT_MAX and qkv.dtype != torch.float16
+    """Fill `saved`."""
+    cap_bounds_weights = 0 < shape.cap <= LARGEST_CAP_WITHOUT_MAX and qkv.dtype != torch.float16
     forward_kernel[_grid(qkv, shape.heads, tile.queries)](
-        *(_tiled(qkv, tile.queries), _tiled(qkv, tile.keys), _tiled(out, tile.queries), lse, furthest, first, length),
-        RUNNING_MAX=not bounded,
+        queries=_tiled(qkv, tile.queries),
+        keys=_tiled(qkv, tile.keys),
+        out=_tiled(saved.out, tile.queries),
+        lse_ptr=saved.lse,
+        furthest_ptr=saved.furthest,
+        first_ptr=first,
+        length=qkv.shape[1],
+        RUNNING_MAX=not cap_bounds_weights,
         **_constants(qkv, shape, tile),
     )
 
@@ -90,11 +110,21 @@ def launch_grad_q(
     qkv: Tensor, first: Tensor, saved: Saved, grad_out: Tensor, delta: Tensor, grad: Tensor, shape: Shape, tile: Tile,
     transposed: Tensor | None = None,
 ) -> None:  # fmt: skip
-    length, (out, lse, furthest) = qkv.shape[1], saved
-    by_query = (_tiled(x, tile.queries) for x in (out, grad_out, grad))
+    """Fill the queries' part of `grad`, and `delta`."""
     grad_q_kernel[_grid(qkv, shape.heads, tile.queries)](
-        *(_tiled(qkv, tile.queries), _tiled(qkv, tile.keys), *by_query, lse, delta, furthest, first, length),
-        *(transposed, None if transposed is None else transposed.shape[1], qkv.shape[3]),
+        queries=_tiled(qkv, tile.queries),
+        keys=_tiled(qkv, tile.keys),
+        out=_tiled(saved.out, tile.queries),
+        grad_out=_tiled(grad_out, tile.queries),
+        grad_qkv=_tiled(grad, tile.queries),
+        lse_ptr=saved.lse,
+        delta_ptr=delta,
+        furthest_ptr=saved.furthest,
+        first_ptr=first,
+        length=qkv.shape[1],
+        transposed_ptr=transposed,
+        tokens=None if transposed is None else transposed.shape[1],
+        HEAD_DIM=qkv.shape[3],
         HELD=tile.held,
         maxnreg=168 if tile.held and transposed is not None else None,  # three programs still fit a multiprocessor
         **_constants(qkv, shape, tile),
@@ -105,13 +135,22 @@ def launch_grad_kv(
     qkv: Tensor, last: Tensor, saved: Saved, grad_out: Tensor, delta: Tensor, grad: Tensor, shape: Shape, tile: Tile,
     transposed: Tensor | None = None,
 ) -> None:  # fmt: skip
-    length, (_, lse, furthest) = qkv.shape[1], saved
-    constants = _constants(qkv, shape, tile)
-    grad_kv_kernel[_grid(qkv, constants["KEY_HEADS"], tile.keys)](
-        *(_tiled(qkv, tile.queries), _tiled(qkv, tile.keys), _tiled(grad_out, tile.queries), _tiled(grad, tile.keys)),
-        *(_per_query(lse, length, tile.queries), _per_query(delta, length, tile.queries), furthest, last, length),
-        *(transposed, None if transposed is None else transposed.shape[1], qkv.shape[3]),
-        **constants,
+    """Fill the keys' and the values' part of `grad`."""
+    length = qkv.shape[1]
+    grad_kv_kernel[_grid(qkv, _key_heads(qkv, shape), tile.keys)](
+        queries=_tiled(qkv, tile.queries),
+        keys=_tiled(qkv, tile.keys),
+        grad_out=_tiled(grad_out, tile.queries),
+        grad_qkv=_tiled(grad, tile.keys),
+        lses=_per_query(saved.lse, length, tile.queries),
+        deltas=_per_query(delta, length, tile.queries),
+        furthest_ptr=saved.furthest,
+        last_ptr=last,
+        length=length,
+        transposed_ptr=transposed,
+        tokens=None if transposed is None else transposed.shape[1],
+        HEAD_DIM=qkv.shape[3],
+        **_constants(qkv, shape, tile),
     )
 
 
@@ -120,7 +159,9 @@ def launch_backward(
     transposed: Tensor | None = None,
 ) -> None:  # fmt: skip
     """Fill `grad`, and `transposed` [channels, tokens] with the same values."""
-    qkv, grad_out, delta = qkv.contiguous(), grad_out.contiguous(), torch.empty_like(saved.lse)
+    qkv = qkv.contiguous()
+    grad_out = grad_out.contiguous()
+    delta = torch.empty_like(saved.lse)
     tiles = triton_tiles(qkv.device, qkv.dtype, qkv.shape[3])
     launch_grad_q(qkv, first, saved, grad_out, delta, grad, shape, tiles.grad_q, transposed)
     launch_grad_kv(qkv, last, saved, grad_out, delta, grad, shape, tiles.grad_kv, transposed)
@@ -130,11 +171,25 @@ def launch_backward(
 def triton_attention(
     qkv: Tensor, first: Tensor, last: Tensor, heads: int, cap: float, alibi: bool, cap_first: bool, approx_tanh: bool
 ) -> tuple[Tensor, Tensor, Tensor]:
-    """See `Saved`."""
-    outputs = _outputs(qkv, first, last, heads)
-    tile = triton_tiles(qkv.device, qkv.dtype, qkv.shape[3]).forward
-    launch_forward(qkv.contiguous(), first, Saved(*outputs), Shape(heads, cap, alibi, cap_first, approx_tanh), tile)
+    """Takes the fields of `Shape`, and returns those of `Saved`: a custom op knows no named tuples."""
+    outputs = _empty_outputs(qkv, first, last, heads)
+    shape = Shape(heads, cap, alibi, cap_first, approx_tanh)
+    tiles = triton_tiles(qkv.device, qkv.dtype, qkv.shape[3])
+    launch_forward(qkv.contiguous(), first, Saved(*outputs), shape, tiles.forward)
     return outputs
+
+
+@triton_attention.register_fake
+def _empty_outputs(
+    qkv: Tensor, first: Tensor, last: Tensor, heads: int, *settings: object
+) -> tuple[Tensor, Tensor, Tensor]:
+    rows, length, _, head_dim = qkv.shape
+    padded_length = (length + 3) // 4 * 4  # descriptors step by 16 bytes
+    spans = (length + SPAN.value - 1) // SPAN.value
+    out = qkv.new_empty(rows, length, heads, head_dim)
+    lse = qkv.new_empty(rows * heads, padded_length, dtype=torch.float32)
+    furthest = qkv.new_empty(rows * heads, spans, dtype=torch.int32)
+    return out, lse, furthest
 
 
 @torch.library.custom_op("capstan::attention_backward", mutates_args=())
@@ -142,29 +197,32 @@ def _backward(
     grad_out: Tensor, qkv: Tensor, first: Tensor, last: Tensor, out: Tensor, lse: Tensor, furthest: Tensor,
     heads: int, cap: float, alibi: bool, cap_first: bool, approx_tanh: bool,
 ) -> Tensor:  # fmt: skip
-    grad, shape = qkv.new_empty(qkv.shape), Shape(heads, cap, alibi, cap_first, approx_tanh)
+    grad = _empty_gradient(grad_out, qkv)
+    shape = Shape(heads, cap, alibi, cap_first, approx_tanh)
     launch_backward(qkv, first, last, Saved(out, lse, furthest), grad_out, grad, shape)
     return grad
 
 
-@triton_attention.register_fake
-def _outputs(qkv: Tensor, first: Tensor, last: Tensor, heads: int, *settings: object) -> tuple[Tensor, Tensor, Tensor]:
-    rows, length, _, head_dim = qkv.shape
-    lse = qkv.new_empty(rows * heads, (length + 3) // 4 * 4, dtype=torch.float32)  # descriptors step by 16 bytes
-    furthest = qkv.new_empty(rows * heads, -(-length // SPAN.value), dtype=torch.int32)
-    return qkv.new_empty(rows, length, heads, head_dim), lse, furthest
+@_backward.register_fake
+def _empty_gradient(grad_out: Tensor, qkv: Tensor, *rest: object) -> Tensor:
+    return qkv.new_empty(qkv.shape)
 
 
-def _save(ctx: Any, inputs: tuple[Any, ...], output: tuple[Tensor, ...]) -> None:
-    ctx.save_for_backward(*inputs[:3], *output)
-    ctx.mark_non_differentiable(*output[1:])
-    ctx.shape = inputs[3:]
+def _save(ctx: Any, inputs: tuple[Any, ...], output: tuple[Tensor, Tensor, Tensor]) -> None:
+    qkv, first, last, *shape = inputs
+    out, lse, furthest = output
+    ctx.save_for_backward(qkv, first, last, out, lse, furthest)
+    ctx.mark_non_differentiable(lse, furthest)
+    ctx.shape = shape
 
 
-_backward.register_fake(lambda grad_out, qkv, *rest: qkv.new_empty(qkv.shape))
-triton_attention.register_autograd(
-    lambda ctx, grad_out, *_: (_backward(grad_out, *ctx.saved_tensors, *ctx.shape), *[None] * 7), setup_context=_save
-)
+def _differentiate(ctx: Any, grad_out: Tensor, *unused_grads: Tensor) -> tuple[Tensor | None, ...]:
+    """Of the op's eight arguments, only `qkv` has a gradient."""
+    grad_qkv = _backward(grad_out, *ctx.saved_tensors, *ctx.shape)
+    return grad_qkv, None, None, None, None, None, None, None
+
+
+triton_attention.register_autograd(_differentiate, setup_context=_save)
 
 
 class Triton(Backend):
@@ -178,11 +236,20 @@ class Triton(Backend):
     @property
     def shape(self) -> Shape:
         settings = self.settings
-        cap, cap_first = float(settings.softcap or 0), settings.order == "cap_then_alibi"
-        return Shape(self.heads, cap, settings.alibi, cap_first, settings.approx_tanh)
+        return Shape(
+            heads=self.heads,
+            cap=float(settings.softcap or 0),
+            alibi=settings.alibi,
+            cap_first=settings.order == "cap_then_alibi",
+            approx_tanh=settings.approx_tanh,
+        )
 
     def attend(self, qkv: Tensor, plan: tuple[Tensor, Tensor], custom: ScoreMod | None, dropout: float) -> Tensor:
-        return triton_attention(qkv, *plan, *self.shape)[0]
+        first, last = plan
+        out, _, _ = triton_attention(qkv, first, last, *self.shape)
+        return out
 
 
-Fused, fused_attention = Triton, triton_attention  # their names in earlier releases
+# Their names in earlier releases.
+Fused = Triton
+fused_attention = triton_attention

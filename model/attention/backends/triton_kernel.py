@@ -33,14 +33,16 @@ def _store_gradient(target, transposed_ptr, row, head, start, length, tile, HEAD
     """An fp8 product sums over the innermost dimension, so the weight's gradient needs [channels, tokens] too."""
     _store(target, row, head, start, tile)
     if transposed_ptr is not None:
-        i, channels = start + tl.arange(0, tile.shape[0])[:, None], tl.arange(0, tile.shape[1])[None, :]
-        at = (head * HEAD_DIM + channels).to(tl.int64) * tokens + (row * length + i)
+        i = start + tl.arange(0, tile.shape[0])[:, None]
+        channels = tl.arange(0, tile.shape[1])[None, :]
+        offsets = (head * HEAD_DIM + channels).to(tl.int64) * tokens + (row * length + i)
         one = tl.minimum(length, 1).to(tl.float32)  # see glu_kernel.py
-        tl.store(transposed_ptr + at, tile * one, (i < length) & (channels < HEAD_DIM))
+        tl.store(transposed_ptr + offsets, tile * one, (i < length) & (channels < HEAD_DIM))
 
 
 @triton.jit
 def _dot(a, b, total=None):
+    """total + a @ b, with the factors in b's dtype."""
     if b.dtype == tl.float32:
         return tl.dot(a, b, total, input_precision="ieee")
     else:
@@ -57,6 +59,7 @@ def tanh(x, APPROX: tl.constexpr):
 
 @triton.jit
 def _bias(down, across, slope):
+    """slope * (down[:, None] + across[None, :])"""
     # An explicit fma: the compiler would keep across * slope in registers, which the backward pass has none of.
     across, start = tl.broadcast(across[None, :], (down * slope)[:, None])
     return tl.fma(across, tl.full(across.shape, slope, tl.float32), start)
@@ -74,9 +77,11 @@ def _scores(
         if ALIBI and BIAS_INSIDE:
             x += _bias(down, across, slope * (1 / CAP))
         y = tanh(x, APPROX)
-        scores, derivative = y * (CAP * LOG2E), 1 - y * y
+        scores = y * (CAP * LOG2E)
+        derivative = 1 - y * y
     else:
-        scores, derivative = dots * (SCALE * LOG2E), 1.0
+        scores = dots * (SCALE * LOG2E)
+        derivative = 1.0
     if ALIBI and not BIAS_INSIDE:
         scores += _bias(down, across, slope * LOG2E)
     return scores, derivative
@@ -105,24 +110,27 @@ def _within(offsets, lowest, highest):
 @triton.jit
 def _row_and_head(HEADS: tl.constexpr):
     """The grid is [the heads of a few rows, tiles, groups of rows]."""
-    both = tl.program_id(2) * tl.num_programs(0) + tl.program_id(0)
-    return both // HEADS, both % HEADS
+    index = tl.program_id(2) * tl.num_programs(0) + tl.program_id(0)
+    return index // HEADS, index % HEADS
 
 
 @triton.jit
 def _query_tile(first_ptr, length, QUERIES: tl.constexpr):
     """This program's queries from start to stop, each one's first key, and the latest of those."""
     start = (tl.num_programs(1) - 1 - tl.program_id(1)) * QUERIES  # late queries have the most keys, and go first
-    stop, i = tl.minimum(start + QUERIES, length), start + tl.arange(0, QUERIES)
-    return start, stop, tl.load(first_ptr + i, i < length, length), tl.load(first_ptr + stop - 1)
+    stop = tl.minimum(start + QUERIES, length)
+    i = start + tl.arange(0, QUERIES)
+    first_keys = tl.load(first_ptr + i, i < length, length)
+    latest_first_key = tl.load(first_ptr + stop - 1)
+    return start, stop, first_keys, latest_first_key
 
 
 @triton.jit
 def _last_span(furthest_ptr, start, stop, last_query):
     """The last span, up to `last_query`, that needs keys before `stop`. -1 if none does."""
     found = -1
-    for at in range(start // SPAN, last_query // SPAN + 1, 128):
-        spans = at + tl.arange(0, 128)
+    for first_span in range(start // SPAN, last_query // SPAN + 1, 128):
+        spans = first_span + tl.arange(0, 128)
         needs = tl.load(furthest_ptr + spans, spans <= last_query // SPAN, stop) < stop
         found = tl.maximum(found, tl.max(tl.where(needs, spans, -1)))
     return found
@@ -133,7 +141,8 @@ def _hold(x, HELD: tl.constexpr):
     """Triton leaves a loaded tile in shared memory and a product's result in registers, so multiply by the identity."""
     if HELD:
         index = tl.arange(0, x.shape[0])
-        x = _dot(tl.where(index[:, None] == index[None, :], 1.0, 0.0), x).to(x.dtype)
+        identity = tl.where(index[:, None] == index[None, :], 1.0, 0.0)
+        x = _dot(identity, x).to(x.dtype)
     return x
 
 
@@ -144,43 +153,53 @@ def forward_kernel(
     SCALE: tl.constexpr, CAP: tl.constexpr, ALIBI: tl.constexpr, CAP_FIRST: tl.constexpr, APPROX: tl.constexpr,
     RUNNING_MAX: tl.constexpr, QUERIES: tl.constexpr, KEYS: tl.constexpr,
 ):  # fmt: skip
+    """One program takes a tile of one head's queries. Without RUNNING_MAX, the cap keeps the weights in range."""
     row, head = _row_and_head(HEADS)
-    key_head, slope = HEADS + head // (HEADS // KEY_HEADS), _slope(head, HEADS)
-    start, stop, first, latest = _query_tile(first_ptr + row * length, length, QUERIES)
+    key_head = HEADS + head // (HEADS // KEY_HEADS)
+    slope = _slope(head, HEADS)
+    start, stop, first_keys, latest_first_key = _query_tile(first_ptr + row * length, length, QUERIES)
     reach = _reach(slope, length, CAP, ALIBI, CAP_FIRST)
-    earliest = tl.maximum(tl.load(first_ptr + row * length + start), start - reach)
-    i, offsets = start + tl.arange(0, QUERIES), tl.arange(0, KEYS).to(tl.float32)
+    earliest_key = tl.maximum(tl.load(first_ptr + row * length + start), start - reach)
+    i = start + tl.arange(0, QUERIES)
+    offsets = tl.arange(0, KEYS).to(tl.float32)
 
     q = _load(queries, row, head, start)
-    total = tl.zeros([QUERIES, CHANNELS], tl.float32)
-    mass = tl.zeros([QUERIES], tl.float32)
+    total = tl.zeros([QUERIES, CHANNELS], tl.float32)  # of weight * value
+    mass = tl.zeros([QUERIES], tl.float32)  # of the weights
     peak = tl.full([QUERIES], -1e30 if RUNNING_MAX else 0.0, tl.float32)
-    furthest, nearest = tl.full([QUERIES], start, tl.int32), (stop - 1) // KEYS
-    for back in range(nearest - earliest // KEYS + 1):  # from near to far, so that `mass` soon holds most of the sum
-        at = (nearest - back) * KEYS
-        k = _load(keys, row, key_head, at)
-        v = _load(keys, row, key_head + KEY_HEADS, at)
-        scores, _ = _scores(_dot(q, k.T), at - i, offsets, slope, SCALE, CAP, ALIBI, CAP_FIRST, APPROX)
-        masked = (at < latest) | (at + KEYS > start)
+    furthest = tl.full([QUERIES], start, tl.int32)
+    nearest_tile = (stop - 1) // KEYS
+    # From near to far, so that `mass` soon holds most of the sum.
+    for tiles_back in range(nearest_tile - earliest_key // KEYS + 1):
+        key_start = (nearest_tile - tiles_back) * KEYS
+        k = _load(keys, row, key_head, key_start)
+        v = _load(keys, row, key_head + KEY_HEADS, key_start)
+        scores, _ = _scores(_dot(q, k.T), key_start - i, offsets, slope, SCALE, CAP, ALIBI, CAP_FIRST, APPROX)
+        partly_hidden = (key_start < latest_first_key) | (key_start + KEYS > start)
         if RUNNING_MAX:
-            if masked:
-                scores = tl.where(_within(offsets, first - at, i - at), scores, -float("inf"))
-            higher = tl.maximum(peak, tl.max(scores, 1))
-            shrink, weights = tl.exp2(peak - higher), tl.exp2(scores - higher[:, None])
-            total, mass, peak = total * shrink[:, None], mass * shrink, higher
+            if partly_hidden:
+                scores = tl.where(_within(offsets, first_keys - key_start, i - key_start), scores, -float("inf"))
+            new_peak = tl.maximum(peak, tl.max(scores, 1))
+            shrink = tl.exp2(peak - new_peak)
+            weights = tl.exp2(scores - new_peak[:, None])
+            total = total * shrink[:, None]
+            mass = mass * shrink
+            peak = new_peak
         else:
             weights = tl.exp2(scores)
-            if masked:
-                weights = tl.where(_within(offsets, first - at, i - at), weights, 0.0)
+            if partly_hidden:
+                weights = tl.where(_within(offsets, first_keys - key_start, i - key_start), weights, 0.0)
         added = tl.sum(weights, 1)
-        mass, furthest = mass + added, tl.where(added <= NEGLIGIBLE * mass, furthest, at)
+        new_mass = mass + added
+        furthest = tl.where(added <= mass * NEGLIGIBLE, furthest, key_start)
+        mass = new_mass
         total = _dot(weights, v, total)
 
-    blind = mass == 0
-    mass = tl.where(blind, 1.0, mass)
+    sees_nothing = mass == 0
+    mass = tl.where(sees_nothing, 1.0, mass)
     _store(out, row, head, start, total * (1 / mass)[:, None])
     per_query = (row * HEADS + head) * (tl.cdiv(length, 4) * 4) + i
-    tl.store(lse_ptr + per_query, tl.where(blind, 0.0, peak + tl.log2(mass)), i < length)
+    tl.store(lse_ptr + per_query, tl.where(sees_nothing, 0.0, peak + tl.log2(mass)), i < length)
     spans = start // SPAN + tl.arange(0, QUERIES // SPAN)
     furthest_ptr += (row * HEADS + head) * tl.cdiv(length, SPAN)
     tl.store(furthest_ptr + spans, tl.min(furthest), spans * SPAN < length)
@@ -194,13 +213,15 @@ def grad_q_kernel(
     SCALE: tl.constexpr, CAP: tl.constexpr, ALIBI: tl.constexpr, CAP_FIRST: tl.constexpr, APPROX: tl.constexpr,
     QUERIES: tl.constexpr, KEYS: tl.constexpr, HELD: tl.constexpr,
 ):  # fmt: skip
-    """Also leaves delta = sum(out * grad_out) for `grad_kv_kernel`."""
+    """One program takes a tile of one head's queries. It leaves delta = sum(out * grad_out) for `grad_kv_kernel`."""
     row, head = _row_and_head(HEADS)
-    key_head, slope = HEADS + head // (HEADS // KEY_HEADS), _slope(head, HEADS)
-    start, stop, first, latest = _query_tile(first_ptr + row * length, length, QUERIES)
+    key_head = HEADS + head // (HEADS // KEY_HEADS)
+    slope = _slope(head, HEADS)
+    start, stop, first_keys, latest_first_key = _query_tile(first_ptr + row * length, length, QUERIES)
     spans = tl.minimum(start + tl.arange(0, QUERIES // SPAN) * SPAN, stop - 1) // SPAN
-    earliest = tl.min(tl.load(furthest_ptr + (row * HEADS + head) * tl.cdiv(length, SPAN) + spans))
-    i, offsets = start + tl.arange(0, QUERIES), tl.arange(0, KEYS).to(tl.float32)
+    earliest_key = tl.min(tl.load(furthest_ptr + (row * HEADS + head) * tl.cdiv(length, SPAN) + spans))
+    i = start + tl.arange(0, QUERIES)
+    offsets = tl.arange(0, KEYS).to(tl.float32)
 
     q = _hold(_load(queries, row, head, start), HELD)
     upstream = _load(grad_out, row, head, start)
@@ -211,14 +232,17 @@ def grad_q_kernel(
     lse = tl.load(lse_ptr + per_query, i < length, 0.0)
 
     grad_q = tl.zeros([QUERIES, CHANNELS], tl.float32)
-    for at in range(earliest // KEYS * KEYS, stop, KEYS):
-        k = _load(keys, row, key_head, at)
-        v = _load(keys, row, key_head + KEY_HEADS, at)
-        dots, grad_weights = _dot(q, k.T), _dot(upstream, v.T)
-        scores, derivative = _scores(dots, at - i, offsets, slope, SCALE, CAP, ALIBI, CAP_FIRST, APPROX)
-        grad_scores = tl.exp2(scores - lse[:, None]) * derivative * (grad_weights - delta[:, None])
-        if (at < latest) | (at + KEYS > start):
-            grad_scores = tl.where(_within(offsets, first - at, i - at), grad_scores, 0.0)
+    for key_start in range(earliest_key // KEYS * KEYS, stop, KEYS):
+        k = _load(keys, row, key_head, key_start)
+        v = _load(keys, row, key_head + KEY_HEADS, key_start)
+        dots = _dot(q, k.T)
+        grad_weights = _dot(upstream, v.T)
+        scores, derivative = _scores(dots, key_start - i, offsets, slope, SCALE, CAP, ALIBI, CAP_FIRST, APPROX)
+        weights = tl.exp2(scores - lse[:, None])
+        grad_scores = weights * derivative * (grad_weights - delta[:, None])
+        partly_hidden = (key_start < latest_first_key) | (key_start + KEYS > start)
+        if partly_hidden:
+            grad_scores = tl.where(_within(offsets, first_keys - key_start, i - key_start), grad_scores, 0.0)
         grad_q = _dot(grad_scores, k, grad_q)
     _store_gradient(grad_qkv, transposed_ptr, row, head, start, length, grad_q * SCALE, HEAD_DIM, tokens)
 
@@ -231,37 +255,50 @@ def grad_kv_kernel(
     SCALE: tl.constexpr, CAP: tl.constexpr, ALIBI: tl.constexpr, CAP_FIRST: tl.constexpr, APPROX: tl.constexpr,
     QUERIES: tl.constexpr, KEYS: tl.constexpr,
 ):  # fmt: skip
-    """Works on transposed tiles, [keys, queries], so that no product needs a transpose in registers."""
+    """One program takes a tile of one key head's keys, and the queries of all heads that read it.
+
+    Its scores are transposed, [keys, queries], so that no product needs a transpose in registers.
+    """
     GROUP: tl.constexpr = HEADS // KEY_HEADS
     row, key_head = _row_and_head(KEY_HEADS)
     start = tl.program_id(1) * KEYS
-    j, offsets = start + tl.arange(0, KEYS), tl.arange(0, QUERIES)
+    j = start + tl.arange(0, KEYS)
+    offsets = tl.arange(0, QUERIES)
     stop = tl.minimum(start + KEYS, length)
     last_ptr += row * length
-    last = tl.load(last_ptr + j, j < length, -1)
-    earliest, latest = tl.load(last_ptr + start), tl.load(last_ptr + stop - 1)
+    last_queries = tl.load(last_ptr + j, j < length, -1)
+    earliest_last_query = tl.load(last_ptr + start)
+    latest_query = tl.load(last_ptr + stop - 1)
 
     k = _load(keys, row, HEADS + key_head, start)
     v = _load(keys, row, HEADS + KEY_HEADS + key_head, start)
-    grad_k, grad_v = tl.zeros([KEYS, CHANNELS], tl.float32), tl.zeros([KEYS, CHANNELS], tl.float32)
+    grad_k = tl.zeros([KEYS, CHANNELS], tl.float32)
+    grad_v = tl.zeros([KEYS, CHANNELS], tl.float32)
     for member in range(GROUP):
         head = key_head * GROUP + member
-        slope, per_head = _slope(head, HEADS), row * HEADS + head
-        span = _last_span(furthest_ptr + per_head * tl.cdiv(length, SPAN), start, stop, latest)
-        for at in range(start // QUERIES * QUERIES, tl.minimum(latest + 1, (span + 1) * SPAN), QUERIES):
-            q = _load(queries, row, head, at)
-            upstream = _load(grad_out, row, head, at)
-            lse, delta = lses.load([per_head, at]).reshape(QUERIES), deltas.load([per_head, at]).reshape(QUERIES)
+        slope = _slope(head, HEADS)
+        per_head = row * HEADS + head
+        span = _last_span(furthest_ptr + per_head * tl.cdiv(length, SPAN), start, stop, latest_query)
+        for query_start in range(start // QUERIES * QUERIES, tl.minimum(latest_query + 1, (span + 1) * SPAN), QUERIES):
+            q = _load(queries, row, head, query_start)
+            upstream = _load(grad_out, row, head, query_start)
+            lse = lses.load([per_head, query_start]).reshape(QUERIES)
+            delta = deltas.load([per_head, query_start]).reshape(QUERIES)
+            dots = _dot(k, q.T)
             scores, derivative = _scores(
-                _dot(k, q.T), at - j, offsets.to(tl.float32), -slope, SCALE, CAP, ALIBI, CAP_FIRST, APPROX
+                dots, query_start - j, offsets.to(tl.float32), -slope, SCALE, CAP, ALIBI, CAP_FIRST, APPROX
             )
             weights = tl.exp2(scores - lse[None, :])
-            if (at < stop) | (at + QUERIES - 1 > earliest):
-                weights = tl.where(_within(offsets.to(tl.float32), j - at, last - at), weights, 0.0)
-            rounded, weights = weights.to(upstream.dtype), weights * derivative
+            partly_hidden = (query_start < stop) | (query_start + QUERIES - 1 > earliest_last_query)
+            if partly_hidden:
+                visible = _within(offsets.to(tl.float32), j - query_start, last_queries - query_start)
+                weights = tl.where(visible, weights, 0.0)
+            rounded_weights = weights.to(upstream.dtype)
+            through_cap = weights * derivative
             grad_weights = _dot(v, upstream.T)  # made this late, it finds registers free
-            grad_v = _dot(rounded, upstream, grad_v)
-            grad_k = _dot(weights * (grad_weights - delta[None, :]), q, grad_k)
+            grad_v = _dot(rounded_weights, upstream, grad_v)
+            grad_scores = through_cap * (grad_weights - delta[None, :])
+            grad_k = _dot(grad_scores, q, grad_k)
     _store_gradient(grad_qkv, transposed_ptr, row, HEADS + key_head, start, length, grad_k * SCALE, HEAD_DIM, tokens)
     _store_gradient(
         grad_qkv, transposed_ptr, row, HEADS + KEY_HEADS + key_head, start, length, grad_v, HEAD_DIM, tokens

@@ -21,31 +21,48 @@ class Tile(NamedTuple):
 
 
 # Among the fastest on an H200. Two programs of either fit a multiprocessor.
-FORWARD, BACKWARD = Tile(128, 64, 64, 4, 3), Tile(128, 128, 64, 8, 3, 128)
+FORWARD = Tile(rows=128, columns=64, depth=64, warps=4, stages=3)
+BACKWARD = Tile(rows=128, columns=128, depth=64, warps=8, stages=3, registers=128)
 
 
 def _tiled(x: Tensor, *block: int) -> TensorDescriptor:
     return TensorDescriptor.from_tensor(x.contiguous(), list(block))
 
 
-def _launch(kernel: Any, tensors: tuple[Any, ...], x: Tensor, hidden: int, caps: tuple[float, ...], tile: Tile) -> None:
-    kernel(
-        *(*tensors, *x.shape, hidden, *caps, is_nvidia(x.device), tile.rows, tile.columns, tile.depth),
-        num_warps=tile.warps,
-        num_stages=tile.stages,
-        maxnreg=tile.registers,
-    )
+def _settings(x: Tensor, hidden: int, gate_cap: float, up_cap: float, tile: Tile) -> dict[str, float | None]:
+    """The arguments that both kernels take."""
+    tokens, width = x.shape
+    return {
+        "tokens": tokens,
+        "WIDTH": width,
+        "HIDDEN": hidden,
+        "GATE_CAP": gate_cap,
+        "UP_CAP": up_cap,
+        "APPROX": is_nvidia(x.device),
+        "ROWS": tile.rows,
+        "COLUMNS": tile.columns,
+        "DEPTH": tile.depth,
+        "num_warps": tile.warps,
+        "num_stages": tile.stages,
+        "maxnreg": tile.registers,
+    }
 
 
 @torch.library.custom_op("capstan::project_and_gate", mutates_args=())
 def project_and_gate(x: Tensor, gate_up: Tensor, gate_cap: float, up_cap: float) -> tuple[Tensor, Tensor]:
     """x [tokens, width] and gate_up [2 * hidden, width] -> the gate and the activation. A cap of 0 is no cap."""
-    outputs, (rows, columns, depth, *_) = _gate_and_activation(x, gate_up), FORWARD
-    tensors = _tiled(x, rows, depth), _tiled(gate_up.unflatten(0, (2, -1)), 2, columns, depth)
-    tensors += tuple(_tiled(out, rows, columns) for out in outputs)
+    tile = FORWARD
+    hidden = len(gate_up) // 2
+    gate, activation = _empty_gate_and_activation(x, gate_up)
     programs = 2 * multiprocessors(x.device)
-    _launch(activation_kernel[(programs,)], tensors, x, len(gate_up) // 2, (gate_cap, up_cap), FORWARD)
-    return outputs
+    activation_kernel[(programs,)](
+        x=_tiled(x, tile.rows, tile.depth),
+        gate_up=_tiled(gate_up.unflatten(0, (2, hidden)), 2, tile.columns, tile.depth),
+        gates=_tiled(gate, tile.rows, tile.columns),
+        activations=_tiled(activation, tile.rows, tile.columns),
+        **_settings(x, hidden, gate_cap, up_cap, tile),
+    )
+    return gate, activation
 
 
 @torch.library.custom_op("capstan::gate_up_gradient", mutates_args=())
@@ -53,10 +70,18 @@ def gate_up_gradient(
     grad_out: Tensor, down: Tensor, gate: Tensor, activation: Tensor, gate_cap: float, up_cap: float
 ) -> Tensor:
     """The gradient of `x @ gate_up.T`, given that of `activation @ down.T`."""
-    grad, (rows, columns, depth, *_) = _gradient(grad_out, down), BACKWARD
-    tensors = _tiled(grad_out, rows, depth), _tiled(down, depth, columns), gate, activation, grad
-    tiles = triton.cdiv(len(gate), rows) * triton.cdiv(gate.shape[1], columns)
-    _launch(gradient_kernel[(tiles,)], tensors, grad_out, down.shape[1], (gate_cap, up_cap), BACKWARD)
+    tile = BACKWARD
+    tokens, hidden = gate.shape
+    grad = _empty_gradient(grad_out, down)
+    programs = triton.cdiv(tokens, tile.rows) * triton.cdiv(hidden, tile.columns)
+    gradient_kernel[(programs,)](
+        grad_out=_tiled(grad_out, tile.rows, tile.depth),
+        down=_tiled(down, tile.depth, tile.columns),
+        gates_ptr=gate,
+        activations_ptr=activation,
+        grad_ptr=grad,
+        **_settings(grad_out, hidden, gate_cap, up_cap, tile),
+    )
     return grad
 
 
@@ -67,12 +92,13 @@ def _project_and_subtract(total: Tensor, x: Tensor, weight: Tensor) -> None:
 
 
 @project_and_gate.register_fake
-def _gate_and_activation(x: Tensor, gate_up: Tensor, *caps: float) -> tuple[Tensor, Tensor]:
-    return x.new_empty(len(x), len(gate_up) // 2), x.new_empty(len(x), len(gate_up) // 2)
+def _empty_gate_and_activation(x: Tensor, gate_up: Tensor, *caps: float) -> tuple[Tensor, Tensor]:
+    shape = (len(x), len(gate_up) // 2)
+    return x.new_empty(shape), x.new_empty(shape)
 
 
 @gate_up_gradient.register_fake
-def _gradient(grad_out: Tensor, down: Tensor, *rest: object) -> Tensor:
+def _empty_gradient(grad_out: Tensor, down: Tensor, *rest: object) -> Tensor:
     return grad_out.new_empty(len(grad_out), 2 * down.shape[1])
 
 
@@ -92,14 +118,18 @@ class _MLP(torch.autograd.Function):
     @staticmethod
     def backward(ctx: Any, grad: Tensor) -> tuple[Tensor, Tensor, Tensor, Tensor, None, None]:
         x, gate_up, down, gate, activation = ctx.saved_tensors
-        rows = grad.flatten(0, -2)
-        grad_hidden = gate_up_gradient(rows, down, gate, activation, *ctx.caps)
-        return grad, grad_hidden @ gate_up, grad_hidden.T @ x, rows.T @ activation, None, None
+        grad_out = grad.flatten(0, -2)
+        grad_hidden = gate_up_gradient(grad_out, down, gate, activation, *ctx.caps)
+        grad_x = grad_hidden @ gate_up
+        grad_gate_up = grad_hidden.T @ x
+        grad_down = grad_out.T @ activation
+        return grad, grad_x, grad_gate_up, grad_down, None, None
 
 
 def fused_mlp(
     residual: Tensor, x: Tensor, gate_up: Tensor, down: Tensor, gate_cap: float | None, up_cap: float | None
 ) -> Tensor:
     """Both widths must be multiples of 8. fp16 has too little range for the division in the backward pass."""
-    weights = gate_up.to(x.dtype), down.to(x.dtype)
-    return _MLP.apply(residual, x.flatten(0, -2), *weights, float(gate_cap or 0), float(up_cap or 0))
+    gate_up = gate_up.to(x.dtype)
+    down = down.to(x.dtype)
+    return _MLP.apply(residual, x.flatten(0, -2), gate_up, down, float(gate_cap or 0), float(up_cap or 0))

@@ -14,23 +14,27 @@ TILE = (2, 512, 4)  # rows, columns, warps
 
 
 def launch(
-    kernel: Any,
+    kernel: triton.KernelInterface,
     gate_up: Tensor,
     others: tuple[Tensor | None, ...],
     caps: tuple[float, float],
     out_scale: float,
     tile: tuple[int, int, int],
 ) -> None:
-    tokens, width, (rows, columns, warps) = len(gate_up), gate_up.shape[1] // 2, tile
+    """Run a kernel of glu_kernel.py. `others` are its tensors after `gate_up`, and `caps` the gate's and the up's."""
+    tokens = len(gate_up)
+    width = gate_up.shape[1] // 2
+    rows, columns, warps = tile
     grid = (triton.cdiv(tokens, rows) * triton.cdiv(width, columns),)
-    approx = any(x is not None and x.itemsize == 1 for x in others) and is_nvidia(gate_up.device)  # in fp8
+    writes_fp8 = any(other is not None and other.itemsize == 1 for other in others)
+    approx = writes_fp8 and is_nvidia(gate_up.device)
     kernel[grid](gate_up.contiguous(), *others, tokens, width, *caps, out_scale, rows, columns, approx, num_warps=warps)
 
 
 @torch.library.custom_op("capstan::situ_glu", mutates_args=())
 def situ_glu_forward(gate_up: Tensor, gate_cap: float, up_cap: float) -> Tensor:
     """[tokens, 2 * width] -> [tokens, width]. A cap of 0 is no cap."""
-    out = _output(gate_up)
+    out = _empty_output(gate_up)
     launch(situ_glu_kernel, gate_up, (out,), (gate_cap, up_cap), 1.0, TILE)
     return out
 
@@ -38,19 +42,20 @@ def situ_glu_forward(gate_up: Tensor, gate_cap: float, up_cap: float) -> Tensor:
 @torch.library.custom_op("capstan::situ_glu_backward", mutates_args=())
 def situ_glu_backward(gate_up: Tensor, grad_out: Tensor, gate_cap: float, up_cap: float) -> tuple[Tensor, Tensor]:
     """The gradient of `gate_up`, and the forward output once more."""
-    grad, out = _gradient_and_output(gate_up)
-    launch(situ_glu_backward_kernel, gate_up, (grad_out.contiguous(), grad, out, None), (gate_cap, up_cap), 1.0, TILE)
+    grad, out = _empty_gradient_and_output(gate_up)
+    others = (grad_out.contiguous(), grad, out, None)  # no transposed copy
+    launch(situ_glu_backward_kernel, gate_up, others, (gate_cap, up_cap), 1.0, TILE)
     return grad, out
 
 
 @situ_glu_forward.register_fake
-def _output(gate_up: Tensor, *rest: object) -> Tensor:
+def _empty_output(gate_up: Tensor, *rest: object) -> Tensor:
     return gate_up.new_empty(len(gate_up), gate_up.shape[1] // 2)
 
 
 @situ_glu_backward.register_fake
-def _gradient_and_output(gate_up: Tensor, *rest: object) -> tuple[Tensor, Tensor]:
-    return gate_up.new_empty(gate_up.shape), _output(gate_up)
+def _empty_gradient_and_output(gate_up: Tensor, *rest: object) -> tuple[Tensor, Tensor]:
+    return gate_up.new_empty(gate_up.shape), _empty_output(gate_up)
 
 
 class _GateAndProject(torch.autograd.Function):
@@ -66,12 +71,13 @@ class _GateAndProject(torch.autograd.Function):
     def backward(ctx: Any, grad: Tensor) -> tuple[Tensor, Tensor, None, None]:
         gate_up, down = ctx.saved_tensors
         grad_gate_up, activation = situ_glu_backward(gate_up, grad @ down, *ctx.caps)
-        return grad_gate_up, grad.T @ activation, None, None
+        grad_down = grad.T @ activation
+        return grad_gate_up, grad_down, None, None
 
 
 def triton_mlp(
     residual: Tensor, x: Tensor, gate_up: Tensor, down: Tensor, gate_cap: float | None, up_cap: float | None
 ) -> Tensor:
     hidden = F.linear(x.flatten(0, -2), gate_up.to(x.dtype))
-    caps = float(gate_cap or 0), float(up_cap or 0)
-    return residual + _GateAndProject.apply(hidden, down.to(x.dtype), *caps).view(x.shape)
+    out = _GateAndProject.apply(hidden, down.to(x.dtype), float(gate_cap or 0), float(up_cap or 0))
+    return residual + out.view(x.shape)

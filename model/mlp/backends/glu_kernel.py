@@ -16,6 +16,7 @@ LOG2E = tl.constexpr(1.4426950408889634)
 def _cap(x, CAP: tl.constexpr, APPROX: tl.constexpr):
     """CAP * tanh(x / CAP) and its derivative. A cap of 0 is no cap."""
     if CAP > 0:
+        # The exact tanh is written out, so that 1 / CAP joins its constant.
         y = tanh(x * (1 / CAP), True) if APPROX else 1 - 2 / (tl.exp2(x * (2 * LOG2E / CAP)) + 1)
         return CAP * y, 1 - y * y
     else:
@@ -45,6 +46,7 @@ def situ_glu_kernel(
     WIDTH: tl.constexpr, GATE_CAP: tl.constexpr, UP_CAP: tl.constexpr, OUT_SCALE: tl.constexpr,
     ROWS: tl.constexpr, COLUMNS: tl.constexpr, APPROX: tl.constexpr,
 ):  # fmt: skip
+    """out = cap(gate) * sigmoid(gate) * cap(up) * OUT_SCALE"""
     rows, columns, inside, gate, up = _tile(gate_up_ptr, tokens, WIDTH, ROWS, COLUMNS)
     capped_gate, _ = _cap(gate, GATE_CAP, APPROX)
     capped_up, _ = _cap(up, UP_CAP, APPROX)
@@ -57,7 +59,7 @@ def situ_glu_backward_kernel(
     WIDTH: tl.constexpr, GATE_CAP: tl.constexpr, UP_CAP: tl.constexpr, OUT_SCALE: tl.constexpr,
     ROWS: tl.constexpr, COLUMNS: tl.constexpr, APPROX: tl.constexpr,
 ):  # fmt: skip
-    """With `grad_transposed_ptr`, the output too is written transposed."""
+    """Writes the gradient of `gate_up`, and the output. With `grad_transposed_ptr`, the output is transposed too."""
     rows, columns, inside, gate, up = _tile(gate_up_ptr, tokens, WIDTH, ROWS, COLUMNS)
     upstream = tl.load(grad_out_ptr + rows * WIDTH + columns, inside).to(tl.float32)
     capped_gate, gate_slope = _cap(gate, GATE_CAP, APPROX)
