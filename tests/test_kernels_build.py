@@ -7,8 +7,14 @@ import subprocess
 import sys
 from importlib.metadata import version
 from pathlib import Path
+from types import SimpleNamespace
 
 import pytest
+import torch
+
+from capstan.config import compose, resolve
+from model import DecoderConfig, SettingError, choose_paths
+from model.backends.hardware import DTYPES
 
 ROOT = Path(__file__).parents[1]
 
@@ -56,3 +62,20 @@ def test_flex_fits_a_consumer_card_without_spilling():
     kernels = json.loads(subprocess.check_output(command, env=environment, cwd=ROOT))
     assert kernels.keys() == {"flex_attention", "flex_attention_backward"}
     assert all(kernel["shared"] <= 99 * 1024 and not kernel["stack"] for kernel in kernels.values())
+
+
+@pytest.mark.parametrize("experiment", ["small", "speedrun", "sdpa", "fp16"])
+def test_a_card_without_bf16_is_refused_it_and_told_what_trains(monkeypatch, experiment):
+    monkeypatch.setattr(torch.cuda, "get_device_capability", lambda device: (7, 5))
+    monkeypatch.setattr(torch.cuda, "get_device_name", lambda device: "Tesla T4")
+    card = SimpleNamespace(shared_memory_per_block_optin=64 * 1024)
+    monkeypatch.setattr(torch.cuda, "get_device_properties", lambda device: card)
+
+    def choose(experiment, *overrides):
+        config = resolve(compose([f"experiment={experiment}", *overrides]))
+        model = DecoderConfig.from_dict(config["model"] | {"vocab_size": 50257})
+        return choose_paths(model, torch.device("cuda"), DTYPES[config["trainer"]["precision"]])
+
+    with pytest.raises(SettingError, match=r"Tesla T4 has no bf16\.\nexperiment=fp16"):
+        choose(experiment, "trainer.precision=bf16-mixed")
+    assert choose("fp16")

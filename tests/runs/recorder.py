@@ -4,6 +4,7 @@ import json
 import os
 import pickle
 import time
+from functools import partial
 
 import torch
 import torch.distributed as dist
@@ -11,6 +12,7 @@ from lightning.pytorch import Callback
 from torch._C._distributed_c10d import _dump_fr_trace
 from torch.distributed.tensor import DTensor
 
+from callbacks import health
 from capstan.config import fit
 from capstan.run.parallel.ranks import Children
 
@@ -94,6 +96,14 @@ class UnlikeCards(Callback):
             module.loss.prepare = lambda *arguments, **named: prepare(*arguments, **named).replace("torch", "other")
 
 
+class FastClock(Callback):
+    """Rank 1's runs ten times as fast."""
+
+    def on_train_start(self, trainer, module):
+        for name in ("monotonic", "perf_counter") if trainer.global_rank == 1 else ():
+            setattr(time, name, partial(lambda clock: 10 * clock(), getattr(time, name)))
+
+
 class OneCopy(Callback):
     """Fails unless every micro-batch adds to the memory in which the step's gradients end up."""
 
@@ -112,7 +122,7 @@ class NoRoom(Callback):
 
     def __init__(self, step, at):
         self.step = step
-        self.owner, self.name = {"gather": (DTensor, "full_tensor"), "update": (torch, "_foreach_sub_")}[at]
+        self.owner, self.name = {"gather": (DTensor, "full_tensor"), "update": (health, "local")}[at]
 
     def on_before_optimizer_step(self, trainer, module, optimizer):
         if trainer.global_rank == 1 and trainer.global_step + 1 == self.step:

@@ -7,11 +7,15 @@ import re
 import signal
 import sys
 import time
+from unittest.mock import Mock
 
 import pytest
+import torch
 from torch.distributed.launcher.api import LaunchConfig
 
 from capstan.config import RECIPE
+from capstan.refusal import Refusal
+from capstan.run.parallel.agreement import agree_on_start
 from capstan.run.storage.checkpoint_io import read_checkpoint
 from tests.runs import recorder
 from tests.runs.harness import TRAIN, assert_same_losses, free_port, meddle, summary
@@ -47,6 +51,17 @@ def test_a_side_job_that_fails_on_rank_0_alone_and_a_time_limit(runner, strategy
 
 
 @STRATEGIES
+def test_experts_without_tokens_in_a_run_that_is_given_a_time(runner, strategy):
+    """A step has fewer tokens than there are experts. Rank 1 gets only padding, and its clock runs fast."""
+    experts = "model.mlp.layer={_target_:experts,experts:64,active:1,hidden:8}", "data.seq_len=32", "optim.name=muon"
+    timed = "minutes=0.05", "trainer.max_steps=null", "total_tokens=null", callback("FastClock")
+    output = record(runner, strategy, *experts, *timed, "data.global_batch_size=1", "trainer.average_weights=if_better")
+    assert "Finished at step" in output and "Traceback" not in output
+    recorder.assert_left_together(runner.folder / "run")
+    assert summary(runner.folder / "run")["train/balance"] > 0
+
+
+@STRATEGIES
 def test_an_error_on_one_rank(runner, strategy):
     output = record(runner, strategy, *SHORT, meddle("Crash", step=3, rank=1), code=1)
     assert "a planted bug" in output and "Error: Rank 1 died with exit code 1" in output
@@ -70,6 +85,16 @@ def test_unlike_cards_take_the_smaller_batch_and_hold_accumulated_gradients_once
     first, second = recorder.read(runner.folder / "run")
     assert first == second
     assert_same_losses(runner.folder / "run", runner.train("alone", *SHORT))
+
+
+def test_unlike_devices_that_derive_other_settings_are_named_as_the_cause():
+    def gather(start):
+        return [start, start._replace(shared={"step": 0, "model.width": 128}, device="NVIDIA L4")]
+
+    trainer = Mock(**{"requests.gather": gather, "strategy.root_device": torch.device("cpu")})
+    trainer.folder.config = {"derived": {}, "data": {"batch_size": "auto"}}
+    with pytest.raises(Refusal, match=r"model\.width\.\nexperiment=auto chooses by the device.* and NVIDIA L4"):
+        agree_on_start(trainer, {"step": 0, "model.width": 64})
 
 
 def test_ddp_names_the_strategy_for_a_weight_without_a_gradient(runner):

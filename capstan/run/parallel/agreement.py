@@ -3,12 +3,14 @@
 the run's folder, named by the clock          rank 0's
 data.batch_size=auto, chosen for the card     the smallest
 the backends, chosen for the card             each keeps its own, and the run lists them
-the data, the settings and the first step     must be the same
+the data, the settings and the first step     must be the same, also where experiment=auto chose them
 """
 
 from collections.abc import Mapping
 from pathlib import Path
 from typing import Any, NamedTuple
+
+import torch
 
 from capstan.run.parallel.ranks import require_agreement
 
@@ -18,6 +20,7 @@ class _Start(NamedTuple):
     folder: Path
     batch_size: int
     estimates: dict[str, str]
+    device: str
 
 
 def agree_on_start(trainer: Any, shared: Mapping[str, Any]) -> None:
@@ -25,8 +28,16 @@ def agree_on_start(trainer: Any, shared: Mapping[str, Any]) -> None:
     folder, data = trainer.folder, trainer.datamodule
     if folder.config["data"]["batch_size"] != "auto":
         shared = {**shared, "data.batch_size": data.batch_size}
-    starts = trainer.requests.gather(_Start(shared, folder.path, data.batch_size, folder.estimates))
-    require_agreement([start.shared for start in starts])
+    device = _describe(trainer.strategy.root_device)
+    starts = trainer.requests.gather(_Start(shared, folder.path, data.batch_size, folder.estimates, device))
+
+    views = [start.shared for start in starts]
+    devices = sorted({start.device for start in starts})
+    if len(devices) > 1 and "derived" in folder.config:
+        advice = f"experiment=auto chooses by the device, and the ranks have {' and '.join(devices)}."
+        require_agreement(views, f"{advice} Set those keys yourself, or use like devices.")
+    else:
+        require_agreement(views)
     folder.path = starts[0].folder
 
     smallest = min(starts, key=lambda start: start.batch_size)
@@ -45,3 +56,9 @@ def compare_backends(trainer: Any) -> None:
             if backends.get(op) != first.get(op):
                 listed[op] = f"{listed.get(op, 'none')}; on rank {rank}: {backends.get(op, 'none')}"
     trainer.folder.notes.append("Warning: the ranks run different backends, so they round differently.")
+
+
+def _describe(device: torch.device) -> str:
+    if device.type == "cuda":
+        return torch.cuda.get_device_name(device)
+    return f"{torch.get_num_threads()} CPU thread(s)"

@@ -16,11 +16,12 @@ from data.errors import first_line
 _LOST_PEER = ("Connection closed by peer", "Connection reset by peer", "Broken pipe", "remote process exited")
 _NO_MESH = ("connectFullMesh", "Unable to find address for")
 _TIMED_OUT = ("Timed out waiting", "Timed out after", "timed out after", "wait timeout after")
+_SAME_COMMAND = "Give every node the same command, and the same files under data.path and data.valid_path."
 _GONE = "has died or cannot be reached. Its own output, or the launcher's, says why."
 _SECONDS_TO_NOTICE = 10
 
 
-def require_agreement(views: Sequence[Mapping[str, Any]]) -> None:
+def require_agreement(views: Sequence[Mapping[str, Any]], advice: str = _SAME_COMMAND) -> None:
     """`views` has, for each rank, what must be the same on all."""
     for rank, view in enumerate(views):
         if view["step"] != views[0]["step"]:
@@ -30,10 +31,7 @@ def require_agreement(views: Sequence[Mapping[str, Any]]) -> None:
             )
         keys = sorted(key for key in {*view, *views[0]} if view.get(key) != views[0].get(key))
         if keys:
-            raise Refusal(
-                f"Rank {rank} has other data or settings than rank 0: {', '.join(keys)}.\n"
-                "Give every node the same command, and the same files under data.path and data.valid_path."
-            )
+            raise Refusal(f"Rank {rank} has other data or settings than rank 0: {', '.join(keys)}.\n{advice}")
 
 
 def explain_network(error: Exception) -> str | None:
