@@ -6,7 +6,7 @@ Those that hook into the compiler are in compiling.py, and in tanh.py and induct
 from collections.abc import Sequence
 
 import torch
-from torch import Tensor
+from torch import Tensor, nn
 from torch.optim import Optimizer
 
 
@@ -62,3 +62,10 @@ def allow_compiles(count: int) -> None:
 def mark_length_dynamic(tensor: Tensor) -> None:
     """Compiled code that reads `tensor` then serves every length of its first dimension."""
     torch._dynamo.maybe_mark_dynamic(tensor, 0)
+
+
+def hide_from_ddp(module: nn.Module, weights: Sequence[Tensor]) -> None:
+    """DDP will neither wait for the gradients of these weights nor send them. Call it before DDP wraps `module`."""
+    hidden = set(weights)
+    names = [name for name, weight in module.named_parameters() if weight in hidden]
+    torch.nn.parallel.DistributedDataParallel._set_params_and_buffers_to_ignore_for_model(module, names)

@@ -45,6 +45,7 @@ class OptimConfig(Settings):
     normuon: bool = False
     cautious_decay: bool = False
     ignore_warmup_steps: bool = False
+    sparse_tables: bool = False
 
     @property
     def label(self) -> str:

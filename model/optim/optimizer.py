@@ -14,13 +14,16 @@ from model.backends.sharding import gather, is_sharded, local, own_rows
 from model.decoder import Decoder
 from model.optim.config import OptimConfig
 from model.optim.muon import Muon
+from model.optim.rows import RowGradient, RowRMSprop, state_for
 from model.optim.targets import Group, build_optimizer, require_elementwise
 from model.optim.targets import check_targets as check_targets
-from model.optim.weights import lookup_tables, matrix_parts, muon_weights
+from model.optim.weights import lookup_tables, matrix_parts, muon_weights, value_tables
 
 
 class DecoderOptimizer(Optimizer):
     """One optimizer on everything, or Muon on the blocks' matrices and that one on the rest.
+
+    With `sparse_tables`, RowRMSprop takes the value embeddings. It reads `row_gradients`, where those are given.
 
     Lightning counts a step per optimizer, so the `parts` are wrapped as one. The state is saved by parameter name and
     without hyperparameters: those always come from the config. `ranks` is the process group that trains `decoder`.
@@ -29,12 +32,16 @@ class DecoderOptimizer(Optimizer):
     """
 
     def __init__(self, decoder: Decoder, config: OptimConfig, ranks: ProcessGroup | None = None) -> None:
-        self._decoder, self._config, self._ranks = decoder, config, ranks
+        self._decoder = decoder
+        self._config = config
+        self._ranks = ranks
         self._names: dict[Tensor, str] = {
             weight: name for name, weight in decoder.named_parameters() if weight.requires_grad
         }
         self.weights: list[Tensor] = list(self._names)
         self._for_muon = muon_weights(decoder) if config.name == "muon" else []
+        self._by_row = value_tables(decoder) if config.sparse_tables else []
+        self.row_gradients: dict[Tensor, RowGradient] = {}
         self._build_parts()
 
     def _build_parts(self) -> None:
@@ -43,23 +50,30 @@ class DecoderOptimizer(Optimizer):
         if self._for_muon:
             self.parts.append(_build_muon(decoder, self._for_muon, config, self._ranks))
 
-        taken = set(self._for_muon)
-        rest = [weight for weight in self.weights if weight not in taken]
+        for_muon = set(self._for_muon)
+        others = [weight for weight in self.weights if weight not in for_muon]
         # Any torch optimizer takes plain tensors, so it gets views of this rank's rows in place of sharded weights.
-        self._stand_ins = {weight: nn.Parameter(local(weight)) for weight in rest if is_sharded(weight)}
+        self._stand_ins = {weight: nn.Parameter(local(weight)) for weight in others if is_sharded(weight)}
         self._stands_for: dict[Tensor, Tensor] = {stand_in: weight for weight, stand_in in self._stand_ins.items()}
         if self._stand_ins:
             require_elementwise(config)
-        if rest:
-            groups = _groups(decoder, rest, config)
-            for group in groups:
-                group["params"] = [self._stand_ins.get(weight, weight) for weight in group["params"]]
+
+        by_row = set(self._by_row)
+        groups = _groups(decoder, [weight for weight in others if weight not in by_row], config)
+        for group in groups:
+            group["params"] = self._plain(group["params"])
+        if groups:
             self.parts.append(build_optimizer(groups, config))
+        if self._by_row:
+            self.parts.append(_build_row_rmsprop(self._plain(self._by_row), config))
 
         super().__init__(self._groups_of_parts(), {})
         self._show_momentum()
         self._full_rates = [group["lr"] for group in self.param_groups]
         self._settings_as_built = [copy.deepcopy(_settings(group)) for group in self.param_groups]
+
+    def _plain(self, weights: list[Tensor]) -> list[Tensor]:
+        return [self._stand_ins.get(weight, weight) for weight in weights]
 
     def _groups_of_parts(self) -> list[Group]:
         return [group for part in self.parts for group in part.param_groups]
@@ -77,6 +91,11 @@ class DecoderOptimizer(Optimizer):
         for group, rate in zip(self.param_groups, self._full_rates, strict=True):
             group["lr"] = rate * factor
 
+    def gradients(self) -> dict[Tensor, Tensor]:
+        """For taking norms: the gradient of each weight that has one. Of a sparse one it gives its rows' norms."""
+        dense = {weight: weight.grad for weight in self.weights if weight.grad is not None}
+        return dense | {table: gradient.norms for table, gradient in self.row_gradients.items()}
+
     @torch.no_grad()
     def step(  # type: ignore[override]
         self, closure: Callable[[], object] | None = None, divisor: Tensor | None = None, skip: Tensor | None = None
@@ -93,6 +112,8 @@ class DecoderOptimizer(Optimizer):
             stand_in.grad = local(weight.grad)
 
         for part in self.parts:
+            if isinstance(part, RowRMSprop):
+                part.row_gradients = self.row_gradients
             if skips_on_device(part):
                 part.grad_scale = divisor  # type: ignore[attr-defined]
                 part.found_inf = skip  # type: ignore[attr-defined]
@@ -107,6 +128,7 @@ class DecoderOptimizer(Optimizer):
         super().zero_grad(set_to_none)
         for weight in self._stand_ins:
             weight.grad = None
+        self.row_gradients.clear()
 
     def state_dict(self) -> dict[str, Any]:
         """Some optimizers keep counters in their groups, so what they have changed there is saved too."""
@@ -128,8 +150,8 @@ class DecoderOptimizer(Optimizer):
             state = {}
             for index, tensor in enumerate(tensors):
                 weight = self._stands_for.get(tensor, tensor)
-                values = saved.get(self._names[weight])
-                if values is not None:
+                values = state_for(saved.get(self._names[weight], {}), by_row=isinstance(part, RowRMSprop))
+                if values:
                     state[index] = {key: _for_loading(key, value, weight) for key, value in values.items()}
             part.load_state_dict({"state": state, "param_groups": part.state_dict()["param_groups"]})
         self.param_groups = self._groups_of_parts()  # loading made new ones
@@ -182,6 +204,12 @@ def _build_muon(decoder: Decoder, weights: list[Tensor], config: OptimConfig, ra
     return Muon(groups, config.lr, config.weight_decay, config.momentum, config.normuon, config.cautious_decay, ranks)
 
 
+def _build_row_rmsprop(tables: list[Tensor], config: OptimConfig) -> RowRMSprop:
+    optimizer = RowRMSprop(tables, config.value_embedding_rate, config.betas[1], config.eps)
+    optimizer.param_groups[0]["decoupled_decay"] = config.embedding_decay  # any but 0 costs a pass over all rows
+    return optimizer
+
+
 def _divide_gradients(optimizer: Optimizer, divisor: Tensor) -> None:
     for group in optimizer.param_groups:
         gradients = [weight.grad for weight in group["params"] if weight.grad is not None]
@@ -190,7 +218,7 @@ def _divide_gradients(optimizer: Optimizer, divisor: Tensor) -> None:
 
 
 def _apply_decoupled_decay(optimizer: Optimizer, skip: Tensor | None) -> None:
-    """AdamW's kind of decay, for an optimizer that `build_optimizer` gave none of its own."""
+    """AdamW's kind of decay, for an optimizer that applies none itself."""
     for group in optimizer.param_groups:
         decay = group.get("decoupled_decay")
         if decay:

@@ -2,6 +2,7 @@
 
 from torch import Tensor, nn
 
+from model.attention.value_embedding import ValueEmbedding
 from model.decoder import Decoder
 from model.linear import Linear
 
@@ -12,6 +13,22 @@ def lookup_tables(decoder: Decoder) -> set[Tensor]:
     """The weights of all embeddings, and the head's."""
     embeddings = {module.weight for module in decoder.modules() if isinstance(module, nn.Embedding)}
     return embeddings | {decoder.head_weight}
+
+
+def value_tables(decoder: Decoder) -> list[Tensor]:
+    """The tables of the value embeddings, unless they are frozen."""
+    tables = [module.table.weight for module in decoder.modules() if isinstance(module, ValueEmbedding)]
+    return [table for table in tables if table.requires_grad]
+
+
+def sparse_tables(decoder: Decoder, step_tokens: int, sharded: bool) -> list[Tensor]:
+    """Those of them whose gradient `optim.sparse_tables` keeps by token, in a step of that many tokens on all ranks.
+
+    That takes 2 bytes a token and channel in half precision, and a dense gradient takes 4 a row and channel.
+    """
+    if sharded:
+        return []
+    return [table for table in value_tables(decoder) if step_tokens <= 2 * len(table)]
 
 
 def muon_weights(decoder: Decoder) -> list[Tensor]:

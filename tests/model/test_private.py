@@ -9,7 +9,7 @@ import torch
 
 from model.backends import private
 
-NAMES = sorted(set(re.findall(r"torch\._[\w.]+\w", inspect.getsource(private))))
+NAMES = sorted(set(re.findall(r"torch[\w.]*\._[\w.]+\w", inspect.getsource(private))))
 
 
 @pytest.mark.parametrize("name", [*NAMES, "torch._dynamo.config.recompile_limit"])
