@@ -32,7 +32,7 @@ class OptimConfig(Settings):
     eps: Positive = 1e-8
     momentum: Fraction = 0.95
     schedule: Literal["wsd", "cosine"] | Target = "wsd"
-    warmup: Share = 0.1
+    warmup: Share | None = 0.1
     decay: Share = 0.4
     min_lr_share: Annotated[float, Rule("a share of the rate, from 0 to 1", ge=0, le=1)] = 0.0
     grad_clip: Positive | None = 1.0
@@ -105,7 +105,7 @@ class OptimConfig(Settings):
     def _warmup(self, steps: int) -> float:
         """Its length in steps."""
         if self.warmup_steps is None or self.ignore_warmup_steps:
-            return self.warmup * steps
+            return (self.warmup or 0) * steps
         return self.warmup_steps
 
     @cached_property

@@ -232,6 +232,8 @@ def _has_rows(key: str, value: object) -> bool:
 
 
 def _for_saving(key: str, value: Any, weight: Tensor) -> Any:
+    if key == "row_mean_squares":  # it has the shape of a column
+        return gather(value, weight.detach()[:, 0])
     return gather(value, weight) if _has_rows(key, value) else value
 
 
