@@ -180,11 +180,11 @@ def _keep_recipe_values(cfg: DictConfig, saved: dict[str, Any], files: Files, ty
     """What a retuned recipe sets stays as the run began. A key that came after the run has its default."""
     last_setter = {key: name for name, values in files for key in values}
     defaults = {key: value for name, values in files if name.endswith("/default") for key, value in values.items()}
-    began = defaults | flatten(escape(saved))
+    began = defaults | flatten(saved)
     from_recipe = {key for key, name in last_setter.items() if name in _RETUNED_RECIPES} - typed - set(_LENGTH)
-    kept = sorted(key for key in from_recipe if key in began and began[key] != _raw(cfg, key))
+    kept = sorted(key for key in from_recipe if key in began and began[key] != OmegaConf.select(cfg, key))
     for key in kept:
-        _set(cfg, key, began[key])
+        _set(cfg, key, escape(began[key]))
     _say_kept(kept)
 
 

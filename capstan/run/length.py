@@ -15,6 +15,7 @@ if TYPE_CHECKING:
 
 _FIRST_GUESS = 10_000  # steps, until the speed is known: long enough to keep the first rates low
 _STEPS_TO_MEASURE = 4  # a process's first two may compile
+_SETTLING_STEPS = 30  # until then, perf/train_seconds is still revising what it counts for the first ten
 _REVIEWS = 50  # the most in a run's length. Each waits for the device
 _VALIDATION_INTERVALS = (1, 2, 5, 10, 25, 50, 125, 250, 500)
 _FEWEST_VALIDATIONS = 5
@@ -53,14 +54,14 @@ class TimeBudget(RunCallback):
             self.fixed = saved["fixed"] or step == record["steps"]
             return record["steps"]
         row = record["metrics"]
-        if "perf/train_seconds" not in row:
+        if not row.get("perf/train_seconds"):
             return self._limited(step + _FIRST_GUESS)
         if self.seconds_left(row) <= 0:
             raise Refusal(
                 f"Cannot resume: the run has trained for {row['perf/train_seconds'] / 60:.3g} minutes already, and "
                 f"minutes={self.minutes:g} counts from its start.\nRaise minutes."
             )
-        return self._estimate(row, step)
+        return self._estimate(row, step, row["perf/train_seconds"] / row["step"])
 
     def record(self) -> dict[str, Any]:
         return {"minutes": self.minutes, "most_steps": self.most_steps, "fixed": self.fixed}
@@ -71,6 +72,7 @@ class TimeBudget(RunCallback):
 
     def on_train_start(self, trainer: Any, pl_module: Any) -> None:
         self._next_review = trainer.global_step + _STEPS_TO_MEASURE
+        self._reviewed: list[tuple[int, float]] = []  # steps, and the seconds of training at each
 
     def _review_is_due(self, trainer: "RunTrainer") -> bool:
         return not self.fixed and trainer.global_step == self._next_review and not trainer.at_last_step
@@ -95,18 +97,30 @@ class TimeBudget(RunCallback):
 
     def _decide(self, trainer: "RunTrainer") -> tuple[int, bool]:
         """The last step, and whether it is final."""
-        step, optim = trainer.global_step, trainer.module.optim
-        steps = self._estimate(trainer.folder.latest, step)
+        step, row = trainer.global_step, trainer.folder.latest
+        steps = self._estimate(row, step, self._recent_step_seconds(row, trainer.folder.first_step))
+        optim = trainer.module.optim
         decay_begins = 1 - optim.decay if optim.schedule == "wsd" else 0
         share = min(max(decay_begins, 0.5), 0.9)
         in_time = step + max(1, steps // _REVIEWS) > share * steps  # the next review would be too late
         speed_is_known = 4 * (step - trainer.folder.first_step) >= steps - step  # not just after a resume
         return steps, in_time and speed_is_known
 
-    def _estimate(self, row: Row, step: int) -> int:
+    def _recent_step_seconds(self, row: Row, first_step: int) -> float:
+        """Over the later half of this process's steps, since a machine slows down as it warms up."""
+        middle = (first_step + row["step"]) / 2
+        earlier = [
+            (step, seconds) for step, seconds in self._reviewed if first_step + _SETTLING_STEPS <= step <= middle
+        ]
+        self._reviewed.append((row["step"], row["perf/train_seconds"]))
+        if not earlier:
+            return row["perf/seconds_per_step"]
+        step, seconds = earlier[-1]
+        return (row["perf/train_seconds"] - seconds) / (row["step"] - step)
+
+    def _estimate(self, row: Row, step: int, step_seconds: float) -> int:
         """One more step at the least, so that the run ends as any other does."""
-        seconds_a_step = row.get("perf/seconds_per_step") or row["perf/train_seconds"] / row["step"]
-        steps = row["step"] + round(self.seconds_left(row) / seconds_a_step)
+        steps = row["step"] + round(self.seconds_left(row) / step_seconds)
         return self._limited(max(steps, step + 1))
 
     def seconds_left(self, row: Row) -> float:

@@ -33,6 +33,15 @@ from capstan.run.stop import StepRequests, Stopped
 from capstan.run.storage.saver import Saver
 from model.module import LanguageModel
 
+# These leave the summary when a later row lacks them: a resume may switch the sampled softmax off, for one.
+_OF_SOME_ROWS = (
+    "train/sampled_softmax",
+    "train/dropped_targets",
+    "perf/estimated_steps",
+    "val/loss_of_latest",
+    "val/loss_of_average",
+)
+
 
 class RunTrainer(StepTrainer):
     """After each step: validate if due, close the step's row of metrics, agree on stopping, then save."""
@@ -162,7 +171,7 @@ class RunTrainer(StepTrainer):
         for row in self.metrics.arrived(wait):
             for callback in self._hooks:
                 callback.complete_row(self, row)
-            for key in ("train/sampled_softmax", "train/dropped_targets"):  # a resume may have switched it off
+            for key in _OF_SOME_ROWS:
                 self.folder.latest.pop(key, None)
             self.folder.latest |= row
             self.progress_bar_metrics.update({"train/loss": row["train/loss"]} if row["step"] else {})

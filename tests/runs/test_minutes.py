@@ -68,6 +68,15 @@ def test_a_resume_on_a_slower_machine_keeps_the_time_and_more_minutes_extend_it(
     assert summary(run)["steps"] == 29
 
 
+def test_the_length_follows_a_machine_that_slows_down(runner, clock, monkeypatch):
+    def slow_down(callback, trainer):
+        clock.seconds = 1 if trainer.global_step < 30 else 2
+
+    monkeypatch.setattr("callbacks.progress.ProgressBar.on_step_end", slow_down)
+    run = runner.train("run", *TIMED, "minutes=3.5", "data.global_batch_size=1", "trainer.limit_val_batches=0")
+    assert summary(run)["perf/train_seconds"] == pytest.approx(210, rel=0.03)
+
+
 def test_as_an_upper_limit_the_time_only_shortens_a_run(runner, clock):
     planned = *TIMED, f"total_tokens={12 * 512}", "minutes_at_most=true"
     assert_identical(runner.train("fits", *planned, "minutes=1"), runner.train("untimed", *planned))
