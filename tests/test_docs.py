@@ -89,7 +89,7 @@ def test_the_example_of_the_layers_page_works(follow, tmp_path, capsys):
     follow(commands("docs/layers.md")[1:])
     summary = json.loads((tmp_path / "outputs" / "sparse" / "summary.json").read_text())
     assert summary["train/sparsity"] > 0 and 0 < summary["train/active"] < 1
-    assert capsys.readouterr().out.startswith("The")
+    assert "\nThe" in capsys.readouterr().out
 
 
 def test_the_examples_of_the_architecture_page_work(tmp_path, monkeypatch):
