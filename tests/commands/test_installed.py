@@ -15,6 +15,7 @@ from pathlib import Path
 import pytest
 from packaging.requirements import Requirement
 
+import capstan
 from capstan.config import RECIPE
 
 pytest.importorskip("build")
@@ -69,10 +70,10 @@ class Mine(lightning.Callback):
 """,
 }
 AS_A_LIBRARY = """
-import re, sys, capstan
+import re, sys, capstan.trained
 for example in re.findall(r"(?s)```python\\n(.*?)```", sys.argv[1].replace("outputs/mine", "runs/a")):
     exec(example)
-assert all(f"`{name}`" in sys.argv[1] and getattr(capstan, name) for name in capstan.__all__)
+assert all(getattr(capstan, name) for name in capstan.__all__)
 assert load is capstan.trained.load and type(trained.decoder) is Decoder and decoder.head_weight.grad.any()
 assert not {"model", "data", "losses", "callbacks"} & sys.modules.keys()
 try:
@@ -82,7 +83,7 @@ except SystemExit as mine:
 
 from capstan.config import use_recipe
 use_recipe()
-import model.gradient_guard, callbacks.checkpoint_io
+import model.gradient_guard, callbacks.checkpoint_io, capstan.run.checkpoint_io
 from model.attention.score_mods import LearnedAlibi
 assert model.Decoder is Decoder and type(trained.decoder.blocks[0].attention.score_mod) is LearnedAlibi
 assert model.gradient_guard.GradientGuard and callbacks.checkpoint_io is capstan.run.checkpoint_io
@@ -198,6 +199,11 @@ def use_every_command(programs, project):
     missing = set(call(programs / "python", "-P", "-c", MISSING_PACKAGES).split())
     only_for_linux = set() if sys.platform == "linux" else {"fla", "triton"}
     assert missing - only_for_linux == {"gguf", "lm_eval", "hatchling"}  # the last only builds the wheel
+
+
+def test_the_manual_lists_every_name_of_the_library():
+    page = (RECIPE / "docs" / "api.md").read_text()
+    assert [name for name in capstan.__all__ if f"`{name}`" not in page] == []
 
 
 def test_the_wheel_claims_one_name_and_holds_the_whole_recipe(source, wheel):
