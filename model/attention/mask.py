@@ -31,14 +31,14 @@ class Mask:
     chunk_size: int | None = None
     window: int | None = None
     chunks_from_text_start: bool = False
-    query_offset: int | None = None
+    query_offset: int | Tensor | None = None  # a tensor [1] in generation, where the host must not wait for it
     key_offset: int = 0
 
     def offset(self, queries: int, keys: int) -> int:
         """The key column that query row 0 lies on."""
         if self.query_offset is None:
             return keys - queries
-        return self.query_offset - self.key_offset
+        return self.query_offset - self.key_offset  # type: ignore[return-value]
 
     def visible(self, queries: int, keys: int, device: torch.device) -> Tensor:
         """Booleans [rows or 1, 1, queries, keys]."""
