@@ -23,7 +23,7 @@ END_MARGIN = 1.25  # a held-out end grows or shrinks a little with the tokenizer
 def bpe_file(corpus: "Corpus") -> Path:
     training_only = corpus.bpe_text == "training" and corpus.holding
     with writing_to(corpus.cache_dir):
-        key = [[part.source.key(corpus.cache_dir) for part in corpus.parts], corpus.vocab_size]
+        key: list[object] = [[part.source.key(corpus.cache_dir) for part in corpus.parts], corpus.vocab_size]
         if training_only:
             key += [corpus.holding, corpus.valid_fraction, corpus.seq_len]
         file = corpus.cache_dir / "tokenizers" / key_of(key) / "tokenizer.json"

@@ -26,6 +26,7 @@ def _first_set(*values: Any) -> Any:
 
 
 OmegaConf.register_new_resolver("first_set", _first_set, replace=True)
+OmegaConf.register_new_resolver("at_most", lambda value: value, replace=True)  # a batch that epochs.py may shrink
 OmegaConf.register_new_resolver("scaled", interpolate, replace=True)
 OmegaConf.register_new_resolver("unless_set", lambda other, value: value if other is None else None, replace=True)
 

@@ -24,6 +24,7 @@ LEAST_BYTES = 10_000
 VALID_BYTES = 200_000  # held out, as long as that is 1% to 10% of the text
 BYTES_PER_TOKEN = 3.5  # until there is a tokenizer
 LARGEST_VOCABULARY = 32_768
+SAMPLED_CLASSES = 12_288  # as in `speedrun`
 USUAL_MINUTES = {"cuda": 30, "cpu": 5, "mps": 5}
 SPARE_LENGTH = 1.5  # with `minutes` the clock ends the run, also on a device that is this much faster than estimated
 SCORE_FLOPS = 1500  # what one score of the reference attention costs, forward and backward
@@ -31,11 +32,15 @@ GPU_STEP_SECONDS = 0.01  # the host takes this long to launch a step
 
 LEAST_TOKENS_PER_PARAMETER = 1.5
 MOST_TOKENS_PER_PARAMETER = 16  # as in `scaled`
-LEAST_STEPS = 2000
+SHORTEST_CONTEXT = 128
+LEAST_ROWS = 160  # in one pass
+LEAST_STEPS = 2400
 LEAST_BATCH_TOKENS = 1024  # below this, Muon costs more than the gradient
 FRESH_PASSES = 1.5  # up to here, a run is not regularised
+SCARCE_PASSES = 6  # from here, the text limits a run more than the time does
+DEEPER = 1.75  # times the layers of `scaled`
 TABLE_PASSES = 2  # lookup tables learn the text by heart after this many
-DECAY_PASSES = 0.75  # the weights forget over at most this many passes
+DECAY_PASSES = 0.7  # the weights forget over at most this many passes
 
 BACKEND_KEYS = ("trainer.precision", "model.compile", "model.attention.backend", "model.fp8", "data.num_workers")
 
@@ -47,7 +52,6 @@ class Size:
     heads: int
     mlp_width: int
     context: int
-    vocabulary: int
     parameters: int
     token_seconds: float
 
@@ -111,47 +115,47 @@ def _choose_tokens(choices: Choices, machine: Machine, seconds: float, text_byte
     amount = f"over {decimal(MUCH_BYTES)}" if math.isinf(text_bytes) else decimal(int(text_bytes))
     choices.explain("text", f"{amount}. Without a validation set of its own, this share is held out")
 
-    vocabulary = nearest_power_of_2(min(max(text_bytes**0.5, 512), LARGEST_VOCABULARY))
     text_tokens = text_bytes / BYTES_PER_TOKEN
-    size = _best_size(choices, machine, seconds, text_tokens, vocabulary, cap_head=True)
-    choices.set("data.vocab_size", size.vocabulary if choices["data.tokenizer"] == "bpe" else None)
-    choices.set("data.seq_len", size.context)
-    needed = None if choices["epochs"] else 2 * _planned_tokens(choices, size, seconds, text_tokens)
-    corpus = open_corpus(resolve(choices.cfg), needed)
+    size = _best_size(choices, machine, seconds, text_tokens, vocabulary=2048)
+    tokens = _planned_tokens(choices, size, seconds, text_tokens)
+    # Longer tokens cover the text sooner, but rare ones are learned by heart when it is repeated.
+    haste = min(max(_most_passes(text_tokens) * text_tokens / tokens, 1), 4)
+    vocabulary = min(haste * text_bytes**0.5, 64 * size.width, LARGEST_VOCABULARY)
+    is_own = choices["data.tokenizer"] == "bpe"
+    choices.set("data.vocab_size", nearest_power_of_2(max(vocabulary, 512)) if is_own else None)
+    for_enough_rows = max(text_tokens / LEAST_ROWS, SHORTEST_CONTEXT)
+    choices.set("data.seq_len", nearest_power_of_2(min(size.context, for_enough_rows)))
+    corpus = open_corpus(resolve(choices.cfg), None if choices["epochs"] else 2 * tokens)
 
     vocabulary = corpus.tokenizer.vocab_size
-    choices.set("loss.sampled_softmax", 12_288 if vocabulary > 16_384 else None)
+    choices.set("loss.sampled_softmax", SAMPLED_CLASSES if vocabulary > 16_384 else None)
     choices.explain("tokens", "little text and a small model want a small vocabulary; long contexts need a fast GPU")
     return vocabulary, count_tokens(corpus)
 
 
-def _sizes(choices: Choices, machine: Machine, vocabulary: int, cap_head: bool) -> Iterator[Size]:
-    """Those of `scaled` and one below them, with whatever the user has fixed."""
+def _sizes(choices: Choices, machine: Machine, vocabulary: int, scarce: bool) -> Iterator[Size]:
+    """Those of `scaled`, in finer steps at the small end, with whatever the user has fixed.
+
+    Where the text is `scarce` and the time is not, they are deeper and see further, which learns more but is slower.
+    """
     for depth in range(1, 65):
         shape = {"depth": depth}
-        shape["model.layers"] = choices.get("model.layers", max(2, depth))
-        shape["model.width"] = choices.get("model.width", 64 if depth == 1 else derive("model.width", shape.get))
+        shape["model.layers"] = choices.get("model.layers", max(2, round(DEEPER * depth) if scarce else depth))
+        shape["model.width"] = choices.get("model.width", 64 * depth if depth < 4 else derive("model.width", shape.get))
         shape["model.mlp.width"] = choices.get("model.mlp.width", derive("model.mlp.width", shape.get))
         layers, width = shape["model.layers"], shape["model.width"]
         parameters = block_parameters(shape.get)
-        heads = derive("model.heads", shape.get)
-        if not machine.fast and width <= 128:  # the reference attention costs by the head
-            heads = math.gcd(heads, 2)
-        heads = choices.get("model.heads", heads)
-        context = choices.get("data.seq_len", 2048 if machine.fast else min(max(width, 128), 512))
+        heads = choices.get("model.heads", derive("model.heads", shape.get))
+        context = 2048 if machine.fast else min(max(width, SHORTEST_CONTEXT), 512)
+        context = choices.get("data.seq_len", 2 * context if scarce and machine.fast else context)
 
-        classes = vocabulary
-        if cap_head:  # at about half of the blocks
-            classes = min(vocabulary, nearest_power_of_2(max(parameters / (2 * width), 512)))
-        flops = 6 * (parameters + width * min(classes, 16_384))
+        flops = 6 * (parameters + width * min(vocabulary, SAMPLED_CLASSES))
         if not machine.fast:
             flops += SCORE_FLOPS * layers * heads * context
-        yield Size(layers, width, heads, shape["model.mlp.width"], context, classes, parameters, flops / machine.flops)
+        yield Size(layers, width, heads, shape["model.mlp.width"], context, parameters, flops / machine.flops)
 
 
-def _best_size(
-    choices: Choices, machine: Machine, seconds: float, text_tokens: float, vocabulary: int, cap_head: bool = False
-) -> Size:
+def _best_size(choices: Choices, machine: Machine, seconds: float, text_tokens: float, vocabulary: int) -> Size:
     """A model wants one pass, within limits on its tokens per parameter. Take the one that gets nearest to that."""
     given = _given_tokens(choices, text_tokens)
     most = given or _most_passes(text_tokens) * text_tokens
@@ -166,12 +170,15 @@ def _best_size(
             off_given = max(least_wanted / given, given / most_wanted, 1.25)
         return off_given, abs(math.log(in_time / wanted))
 
-    return min(_sizes(choices, machine, vocabulary, cap_head), key=misfit)
+    deeper = min(_sizes(choices, machine, vocabulary, scarce=True), key=misfit)
+    if min(most, seconds / deeper.token_seconds) > SCARCE_PASSES * text_tokens:
+        return deeper
+    return min(_sizes(choices, machine, vocabulary, scarce=False), key=misfit)
 
 
 def _most_passes(text_tokens: float) -> float:
     """More gain next to nothing. Less text can be repeated more often."""
-    return max(4.0, 22 * (text_tokens / 1e6) ** -0.25)
+    return max(4.0, 17 * (text_tokens / 1e6) ** -0.15)
 
 
 def _given_tokens(choices: Choices, text_tokens: float) -> float | None:
@@ -209,7 +216,7 @@ def _choose_regularisation(choices: Choices, machine: Machine, passes: float) ->
     if machine.fast and passes <= FRESH_PASSES:  # on other devices, they would take most of a step
         tables = derive("model.attention.value_embeddings", choices.__getitem__)
     choices.set("model.attention.value_embeddings", tables)
-    choices.set("model.dropout", round(0.055 * math.log2(min(max(passes / FRESH_PASSES, 1), 64)), 2))
+    choices.set("model.dropout", round(0.045 * math.log2(min(max(passes / FRESH_PASSES, 1), 64)), 2))
     choices.set("optim.cautious_decay", passes <= FRESH_PASSES)
     choices.set("trainer.average_weights", False if tables else "if_better")
     repeats = "the text is repeated, and must not be learned by heart"
@@ -219,7 +226,7 @@ def _choose_regularisation(choices: Choices, machine: Machine, passes: float) ->
 def _choose_rates(choices: Choices, size: Size, tokens: int, batch: int, text_tokens: float) -> None:
     setting = choices.at_length(tokens)
     steps = max(tokens / batch, 100)
-    to_leave_init = 4 * choices["model.init_std"] / steps**0.5  # `scaled` moves the weights too little in few steps
+    to_leave_init = 4.5 * choices["model.init_std"] / steps**0.5  # `scaled` moves the weights too little in few steps
     choices.set("optim.lr", max(derive("optim.lr", setting), rounded(to_leave_init)))
     choices.set("optim.embedding_lr", derive("optim.embedding_lr", setting))
     has_tables = bool(choices["model.attention.value_embeddings"])

@@ -6,7 +6,7 @@ from typing import Any
 
 from capstan.config.scaled import at_depth
 from capstan.text import escape
-from model.checks.fingerprint import fingerprint
+from model.checks.fingerprint import fingerprint, training_fingerprint
 from model.config import DecoderConfig
 from model.settings import SettingError
 
@@ -16,5 +16,8 @@ def ladder_record(config: Mapping[str, Any]) -> dict[str, Any]:
     if "depth" in config and isinstance(config.get("derived"), list):
         with suppress(SettingError):  # its overrides do not fit that depth
             model = DecoderConfig.from_dict(at_depth(escape(config), 3)["model"] | {"vocab_size": 1})
-            return {"fingerprint_at_depth_3": fingerprint(model)}
+            return {
+                "fingerprint_at_depth_3": fingerprint(model),
+                "training_fingerprint_at_depth_3": training_fingerprint(model),
+            }
     return {}

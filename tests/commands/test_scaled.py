@@ -208,7 +208,7 @@ def test_a_ladder_leaves_out_a_depth_whose_code_was_edited_and_keeps_one_of_anot
 ):
     code = json.loads((small_run / "run" / "summary.json").read_text())["code"]
     deeper = scaled("depth=12", "model.attention.bigram_rows=512") | {"run_dir": "a ${user's} text"}
-    assert ladder_record(deeper) == {"fingerprint_at_depth_3": code["fingerprint_at_depth_3"]}
+    assert ladder_record(deeper) == {key: code[key] for key in code if key.endswith("_at_depth_3")}
     ladder("a", (4, 6))
     ladder("later", (8,), code=code | {"commit": "def"})
     ladder("edited", (10,), code=EDITED)
