@@ -19,7 +19,7 @@ X_AXES = {"step": "step", "tokens": "tokens", "seconds": "perf/train_seconds", "
 COLUMNS = (*X_AXES.values(), "train/loss", "val/loss", "val/bits_per_byte")
 
 
-class Log(Sequence[Row]):
+class LoggedRows(Sequence[Row]):
     """The rows of metrics.jsonl. Only `COLUMNS` are in memory, until someone asks for a whole row."""
 
     def __init__(self, path: Path) -> None:

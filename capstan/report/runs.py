@@ -16,7 +16,7 @@ import numpy as np
 from omegaconf import OmegaConf
 
 from capstan.refusal import say
-from capstan.report.log import Columns, Log, Row, read_rows, scan
+from capstan.report.log import Columns, LoggedRows, Row, read_rows, scan
 from capstan.text import flatten
 
 # Settings that say where a run is kept and what watches it, not what it computes.
@@ -39,7 +39,7 @@ class Run:
 
     @cached_property
     def columns(self) -> Columns:
-        return self.rows.columns if isinstance(self.rows, Log) else scan(self.rows)[0]
+        return self.rows.columns if isinstance(self.rows, LoggedRows) else scan(self.rows)[0]
 
     @property
     def derived(self) -> list[str]:
@@ -137,7 +137,7 @@ def _natural(name: str) -> list[tuple[int, str]]:
 
 def _read_run(folder: Path, name: str) -> Run:
     config: Any = OmegaConf.to_container(OmegaConf.load(folder / "config.yaml"))  # not resolved: it is only shown
-    log = Log(folder / "metrics.jsonl")
+    log = LoggedRows(folder / "metrics.jsonl")
     summary: dict[str, Any] = {"status": "running", "step": 0}
     if (folder / "summary.json").is_file():
         summary |= _read_summary(folder / "summary.json")
@@ -270,7 +270,9 @@ def group_seeds(runs: Sequence[Run]) -> list[list[Run]]:
     """
 
     def outcome(run: Run) -> Hashable:
-        return run.summary["status"], run.summary["step"], run.summary.get("valid_data"), run.warning
+        used_its_time = run.finished and run.settings.get("minutes")  # in however many steps
+        step = None if used_its_time else run.summary["step"]
+        return run.summary["status"], step, run.summary.get("valid_data"), run.warning
 
     def rank(group: list[Run]) -> tuple[bool, float]:
         losses = [run.figure("val/loss") for run in group]

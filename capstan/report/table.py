@@ -54,9 +54,11 @@ def tabulate(groups: Groups, differing: Sequence[str], with_code: bool) -> Table
         if with_code:
             row["code"] = first.code
         row["seeds"] = tuple(run.seed for run in group)
-        row["step"] = first.summary["step"]
+        steps = [run.summary["step"] for run in group]
+        equally_long = len(set(steps)) == 1  # runs that were given a time need not be
+        row["step"] = steps[0] if equally_long else Spread.of(steps, ",.0f")
         for key, form in forms.items():
-            runs = [first] if key in COSTS else group  # seeds cost the same
+            runs = [first] if key in COSTS and equally_long else group  # seeds cost the same
             values = [run.figure(key) for run in runs]
             row[key] = _NO_VALUE if None in values else Spread.of(values, form)
         if len(sets) > 1:

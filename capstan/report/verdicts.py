@@ -1,10 +1,12 @@
 """The comparisons, in words that need no statistics."""
 
+import math
 from collections.abc import Sequence
 
 from capstan.report.baseline import Group
 from capstan.report.compare import Comparison, folders
 from capstan.report.paired import MOST_SEEDS, NEGLIGIBLE, Estimate
+from capstan.run.overfitting import clearly_worse
 
 UNITS = {"val/bits_per_byte": "bits per byte", "val/loss": "nats per token"}
 COST_NAMES = {"step_time": "the time a step", "memory": "the memory", "parameters": "the parameters"}
@@ -63,6 +65,9 @@ def _remarks(comparison: Comparison, baseline: Group) -> list[str]:
         remarks.append(
             f"If the difference holds, the baseline takes about {comparison.worth:.2f}x as long to reach the same loss."
         )
+    for side, runs in (("It", comparison.runs), ("The baseline", baseline)):
+        if any(clearly_worse(run.summary["val/loss"], run.figure("best_val_loss") or math.inf) for run in runs):
+            remarks.append(f"{side} ended clearly above its best validation loss, and is judged by its last.")
     paired = {run.seed for run, _ in comparison.pairs}
     unpaired = [str(run.seed) for run in comparison.runs + baseline if run.seed not in paired]
     if unpaired:

@@ -9,6 +9,7 @@ from typing import Any
 
 from hydra.utils import get_object
 
+from capstan.recipe import target_path
 from capstan.text import flatten
 from data import TextDataModule
 from losses import LinearCrossEntropy
@@ -27,8 +28,10 @@ def training_source(config: Mapping[str, Any]) -> dict[str, str]:
     }
     settings = flatten({group: config.get(group) for group in ("loss", "optim")})
     for key, target in settings.items():
-        if key.endswith("._target_") and not target.startswith("torch."):
-            source = getattr(inspect.getmodule(get_object(target)), "__file__", None) or ""
+        # A name without a module is built in.
+        if key.endswith("._target_") and "." in target and not target.startswith("torch."):
+            module = inspect.getmodule(get_object(target_path(target)))
+            source = getattr(module, "__file__", None) or ""
             if source.endswith(".py"):  # a notebook's class has no file
                 files[target] = [Path(source)]
     return {part: _hash(paths) for part, paths in files.items()}
@@ -62,17 +65,27 @@ def _statements(path: Path) -> str:
 def carry_edits(earlier: Mapping[str, Any], code: dict[str, Any], step: int) -> list[str]:
     """At a resume, list in `code["edited_at_steps"]` each step at which the run went on under other code.
 
-    `earlier` is the checkpoint's record of its code. Returns a notice if the source of training has changed.
+    `earlier` is the checkpoint's record of its code. Returns a notice if what training computes has changed.
     """
     source = earlier.get("training_source", {})
     edited = [part for part, digest in source.items() if code["training_source"].get(part, digest) != digest]
-    recorded = [key for key in ("fingerprint", "training_fingerprint") if earlier.get(key) and code.get(key)]
-    same_model = all(same_function(earlier[key], code[key]) for key in recorded)
+    if _differs("training_fingerprint", earlier, code):
+        edited.insert(0, "the model")
     steps = list(earlier.get("edited_at_steps", []))
-    if edited or not same_model:
+    if edited or _differs("fingerprint", earlier, code):  # `check_code` has warned of the second
         steps.append(step)
     if steps:
         code["edited_at_steps"] = steps
     if not edited:
         return []
-    return [f"The training code has changed since this checkpoint, in {', '.join(edited)}. The run goes on with it."]
+    return [
+        f"Warning: the training code has changed since this checkpoint, in {', '.join(edited)}. "
+        "The run goes on with the new code, and `report` keeps it apart from other seeds."
+    ]
+
+
+def _differs(fingerprint: str, earlier: Mapping[str, Any], code: Mapping[str, Any]) -> bool:
+    """An older checkpoint may lack it."""
+    if not earlier.get(fingerprint) or not code.get(fingerprint):
+        return False
+    return not same_function(earlier[fingerprint], code[fingerprint])

@@ -168,6 +168,21 @@ def test_a_run_with_a_warning_is_marked_and_last_and_each_has_its_best_step(swee
     assert shown == [(15, 3.5, None), (10, 5.0, None), (20, 2.0, "the model sees later tokens")]
 
 
+def test_a_variant_that_overfitted_is_judged_by_its_last_loss_and_says_so(sweep, report):
+    sweep("base")
+    sweep("idea", (1, 1, 1), {"optim.lr": 1})
+    found, text = report(BASE)
+    assert found["optim.lr=1"]["difference"] == pytest.approx(1)
+    assert "It ended clearly above its best" in text and "The baseline ended" not in text
+
+
+def test_seeds_that_were_given_a_time_share_a_row_whatever_their_steps(sweep, capstan, tmp_path):
+    sweep("a", (0,), {"minutes": 1}, step=20)
+    sweep("a", (0,), {"minutes": 1}, first_seed=1, step=22)
+    (row,) = json.loads(capstan("report", f"runs={tmp_path}", "format=json").out)
+    assert (row["seeds"], row["step"]) == ([0, 1], 21)
+
+
 def test_costs_and_what_a_gain_is_worth(sweep, report):
     sweep("base")
     sweep("long", [-0.1 * math.log(2)] * 3, {"total_tokens": 2000})
