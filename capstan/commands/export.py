@@ -124,10 +124,11 @@ def _write_folder(trained: "Trained", folder: Path, options: dict[str, Any]) -> 
 
 
 def _write_gguf(trained: "Trained", file: Path, options: dict[str, Any]) -> None:
-    from capstan.hub.check import require_finite
+    from capstan.hub.check import require_finite, round_weights
     from capstan.hub.gguf_file import write_gguf
 
     dtype = _dtype(options["dtype"], "float32")  # llama.cpp rounds the activations to the weights' type
     require_finite(trained.decoder, dtype)
     _is_stock(trained, "gguf")
+    round_weights(trained.decoder, dtype, stock=True)
     write_gguf(trained, file, dtype, options["max_length"])

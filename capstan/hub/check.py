@@ -40,12 +40,21 @@ def round_weights(decoder: Decoder, dtype: torch.dtype, stock: bool) -> None:
         return
     tokens = _random_tokens(decoder)
     before = decoder.logits(decoder(tokens))
+    generator = torch.Generator().manual_seed(0)
     for name, weight in decoder.named_parameters():
         offset = 1 if stock and is_gain(name) else 0
-        weight.data = (weight + offset).to(dtype).float() - offset
+        weight.data = _round_stochastically(weight + offset, dtype, generator) - offset
     change = (decoder.logits(decoder(tokens)) - before).abs().max().item()
     if change:
         say(f"Rounding the weights to {dtype} moves a logit by up to {change:.1g}. dtype=float32 keeps them exact.")
+
+
+def _round_stochastically(weight: torch.Tensor, dtype: torch.dtype, generator: torch.Generator) -> torch.Tensor:
+    """To either neighbour, without bias. The nearest is mostly the base's value, which would undo a short fine-tune."""
+    nearest = weight.to(dtype)
+    other = torch.nextafter(nearest, torch.where(weight > nearest, torch.inf, -torch.inf).to(dtype)).float()
+    chance = (weight - nearest) / (other - nearest)
+    return torch.where(torch.rand(weight.shape, generator=generator) < chance, other, nearest.float())
 
 
 def check_tokenizer(trained: Trained, folder: Path) -> None:

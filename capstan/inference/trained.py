@@ -69,12 +69,15 @@ class Trained:
 
     def precision(self, asked: str = "auto") -> str:
         """A key of DTYPES. `auto` is bf16 on a GPU if the run and the card have it, and else fp32."""
+        device = self.decoder.head_weight.device
+        has_bf16 = has_capability(device, (8, 0))
         if asked == "auto":
             ran_in = str(self.record["config"].get("trainer", {}).get("precision"))
-            has_bf16 = has_capability(self.decoder.head_weight.device, (8, 0))
             return "bf16-mixed" if has_bf16 and ran_in.startswith("bf16") else "32-true"
         if asked not in tuple(DTYPES):
             raise Refusal(f"precision={asked} is not known. Choose from auto, {', '.join(DTYPES)}.")
+        if asked == "bf16-mixed" and device.type == "cuda" and not has_bf16:
+            raise Refusal(f"{torch.cuda.get_device_name(device)} has no bf16. Set precision=16-mixed or 32-true.")
         return asked
 
 

@@ -1,6 +1,6 @@
 # @package _global_
-# Fine-tune a trained model on the answers in conversations. docs/finetune.md has the forms.
-#   python train.py experiment=small +recipe=finetune init_from=RUN data.path=chats.jsonl
+# Fine-tune a trained model on the answers in conversations. docs/finetune.md has the measurements.
+#   python train.py +recipe=finetune init_from=HuggingFaceTB/SmolLM2-135M-Instruct data.path=chats.jsonl
 total_tokens: null
 epochs: ${unless_set:${total_tokens},3}
 
@@ -18,23 +18,25 @@ data:
 loss:
   sampled_softmax: null
 
-# Whatever an experiment has tuned for pretraining is set back.
 optim:
   name: adamw
-  lr: 3.0e-4
+  lr: 1.0e-4
+  weight_decay: 0.0
+  betas: [0.9, 0.95]
+  schedule: wsd
+  # In steps, so that a run on a few conversations never comes to the full rate, which would ruin the model.
+  warmup_steps: ${unless_set:${.warmup},20}
+  warmup: null
+  decay: 0.97
+  # Set back what an experiment may have tuned for pretraining.
   embedding_lr: null
   value_embedding_lr: null
-  weight_decay: 0.0
   embedding_weight_decay: null
-  betas: [0.9, 0.95]
+  sparse_tables: false
   momentum: 0.95
   split_matrices: false
   normuon: false
   cautious_decay: false
-  schedule: wsd
-  warmup: 0.03
-  warmup_steps: null
-  decay: 0.97
 
 trainer:
   val_check_interval: auto

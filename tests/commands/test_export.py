@@ -6,7 +6,7 @@ import pytest
 import torch
 
 from capstan.config import RECIPE
-from capstan.hub.check import check_export
+from capstan.hub.check import check_export, round_weights
 from capstan.hub.files import CONFIG_NAMES, UNNAMED
 from capstan.inference.trained import load
 from data import load_tokenizer
@@ -259,3 +259,15 @@ def test_a_running_export_keeps_a_second_out_and_a_killed_one_does_not(saved, ca
 def test_a_qwen2_with_another_tokenizer_is_warned_of(saved, capstan, tmp_path):
     checkpoint = saved(SWITCHES["llama"] | {"attention.qkv_bias": True}).path
     assert "PreTrainedTokenizerFast" in capstan("export", f"checkpoint={checkpoint}", f"out={tmp_path}/out").err
+
+
+@pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float16])
+def test_rounding_keeps_what_is_exact_and_on_average_a_change_too_small_for_it(saved, dtype):
+    decoder, step = saved().decoder, torch.finfo(dtype).eps
+    decoder.embedding.weight.fill_(1 + step / 10)
+    exact = decoder.blocks[0].mlp.down.weight.to(dtype).float()
+    decoder.blocks[0].mlp.down.weight.copy_(exact)
+    round_weights(decoder, dtype, stock=True)
+    assert torch.equal(decoder.blocks[0].mlp.down.weight, exact)
+    assert decoder.embedding.weight.unique().tolist() == [1, 1 + step]
+    assert (decoder.embedding.weight - 1).mean() == pytest.approx(step / 10, rel=0.1)

@@ -53,8 +53,13 @@ def test_adapted_blocks_share_one_compile():
     decoder = Decoder(DecoderConfig.from_dict({"vocab_size": 50, "layers": 3, "width": 24, "lora": {"rank": 2}}))
     torch.compiler.reset()
     graphs = []
+
+    def record(graph, inputs):
+        graphs.append(graph)
+        return graph
+
     for block in decoder.blocks:
-        block.compile(backend=lambda graph, inputs: graphs.append(graph) or graph, fullgraph=True)
+        block.compile(backend=record, fullgraph=True)
     decoder(torch.arange(9)[None]).square().sum().backward()
     assert len(graphs) == 1 and decoder.blocks[0].attention.qkv.lora_b.grad.any()
 
