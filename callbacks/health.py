@@ -42,7 +42,8 @@ class Health(RunCallback):
         if not (is_due and (trainer.is_global_zero or pl_module.sharded)):
             return
         with together(self._weights[0]):
-            gradients = [torch.zeros_like(weight) if weight.grad is None else weight.grad for weight in self._weights]
+            found = pl_module.optimizer.gradients()
+            gradients = [found.get(weight, local(weight).new_zeros(1)) for weight in self._weights]
             sizes = self._norms(gradients)
             self._gradient_shares = {name: norm / sizes["all"] for name, norm in sizes.items() if name != "all"}
             self._before = [local(weight).detach().clone() for weight in self._weights]  # the activations are gone

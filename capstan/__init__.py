@@ -5,7 +5,7 @@ from importlib.util import find_spec
 from pathlib import Path
 from typing import Any
 
-import capstan.moved  # noqa: F401
+from capstan.moved import MOVED
 
 _PUBLIC = {
     "model": "AttentionConfig Context Decoder DecoderConfig MicroBatch MLPConfig NormConfig Output SettingError",
@@ -21,9 +21,12 @@ __all__ = list(_HOMES)
 
 
 def __getattr__(name: str) -> Any:
+    if f"capstan.{name}" in MOVED:  # as `capstan.trained`, which importing `load` used to bring in
+        return import_module(f"capstan.{name}")
     if name not in _HOMES:
         raise AttributeError(f"module 'capstan' has no attribute {name!r}")
-    recipe, home = import_module("capstan.recipe"), _HOMES[name]
+    recipe = import_module("capstan.recipe")
+    home = _HOMES[name]
     for folder in () if recipe.PREFIX else ("model", "data", "losses"):
         found = find_spec(folder)
         if found and Path(found.origin or "").resolve().parent != recipe.RECIPE / folder:

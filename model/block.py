@@ -64,6 +64,10 @@ class Block(nn.Module):
             x = self.mlp(self.mlp_norm.factored(x), residual=x)
         return x, values, *reports
 
+    @property
+    def compilable(self) -> bool:
+        return all(getattr(layer, "compilable", True) for layer in other_layers(self).values())
+
     def _run(
         self, slot: str, x: Tensor, context: Context, cache: KeyValueCache | None, reports: list[Report]
     ) -> Tensor:

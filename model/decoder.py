@@ -1,6 +1,6 @@
 """A pre-norm decoder: embedding, blocks, a final norm, and a head that the loss applies."""
 
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from typing import Any
 
@@ -46,6 +46,7 @@ class Decoder(nn.Module):
         self.reference = Reference(config, torch.device("cpu"), torch.float32)
         self.backend: Backend = self.reference
         self.compute_dtype: torch.dtype | None = None
+        self.before_block: Callable[[nn.Module, Context], Context] | None = None  # may add to a block's context
         self._reports: list[list[Report]] | None = None
 
     def forward(
@@ -75,6 +76,8 @@ class Decoder(nn.Module):
         reports: list[Report] = []
         for layer, block in enumerate(self.blocks):
             context = handover.give(contexts[layer], layer)
+            if self.before_block is not None:
+                context = self.before_block(block, context)
             x, values, *block_reports = self._run_block(block, x, context, caches[layer] if caches else None)
             handover.take(values)
             reports += block_reports

@@ -55,7 +55,7 @@ class MicroBatch(NamedTuple):
 
 
 class Context(NamedTuple):
-    """What a layer is told about its input. The last two fields are for every layer, and the rest for attention."""
+    """What a layer is told about its input. `document_ids` and `positions` are for every layer, not only attention."""
 
     backend: Any = None
     plan: Any = None  # the mask, in the form that the backend reads
@@ -67,6 +67,8 @@ class Context(NamedTuple):
 
     document_ids: Tensor = None  # type: ignore[assignment]  # [batch, length]: 1, 2, 3... along a row, 0 on padding
     positions: Tensor = None  # type: ignore[assignment]  # [batch, length]: 0 at each document's first token
+
+    table_probe: Tensor | None = None  # takes the gradient of the value embedding's rows: see optim/tables.py
 
     def mean(self, values: Tensor) -> Tensor:
         """The mean of [batch, length, ...] over the tokens that are not padding, in at least fp32."""

@@ -4,6 +4,7 @@ import hashlib
 import math
 from collections.abc import Callable, Mapping
 from contextlib import AbstractContextManager, nullcontext
+from functools import partial
 from typing import Any
 
 import torch
@@ -17,12 +18,14 @@ from losses import IGNORE_INDEX, LinearCrossEntropy
 from losses.objectives import NextToken
 from losses.totals import layers_share, merged, objective_share
 from model.backends.cuda_graph import GraphedStep
+from model.backends.private import hide_from_ddp
 from model.backends.sharding import gather, local, shard
 from model.decoder import Decoder, plain_decoder
 from model.layer import MicroBatch
 from model.optim import DecoderOptimizer, OptimConfig
 from model.optim.guard import GradientGuard
 from model.optim.muon import muon_path
+from model.optim.tables import TableGradients
 from model.settings import SettingError
 
 
@@ -96,15 +99,24 @@ class LanguageModel(LightningModule):
             self.paths["sharding"] = "fsdp2"
         if self.optim.name == "muon":
             self.paths["muon"] = muon_path(device)
+        self._prepare_tables(device)
 
-        self._micro_step: Callable[..., Tensor] = self.micro_step
-        self._next_micro_step: Callable[..., Tensor] = self.micro_step
+        self._micro_step: Callable[..., Tensor] = partial(self.table_gradients.watch, self.micro_step)
+        self._next_micro_step: Callable[..., Tensor] = self._micro_step
         if paths.cuda_graph and self._may_record():
             # Recorded at the second step, when the optimizer's state exists and so counts in the peak memory.
-            self._next_micro_step = GraphedStep(self.micro_step, self.decoder.parameters())
+            self._next_micro_step = GraphedStep(self._micro_step, self.decoder.parameters())
             self.paths["step"] = "cuda graph"
         self._token_divisor = torch.ones((), device=device)
         self.guard = GradientGuard(self.optim.grad_clip, self.optim.spike_factor, dtype == torch.float16, device)
+
+    def _prepare_tables(self, device: torch.device) -> None:
+        data = self.trainer.datamodule  # type: ignore[attr-defined]
+        step_tokens = getattr(data, "global_batch_size", 1) * getattr(data, "seq_len", 1)
+        self.table_gradients = TableGradients(self.decoder, self.optim.sparse_tables, step_tokens, self.sharded)
+        if self.table_gradients.candidates:
+            self.paths["tables"] = self.table_gradients.describe(device)
+            hide_from_ddp(self, self.table_gradients.tables)
 
     def _may_record(self) -> bool:
         """A graph leaves out the Python that ranks, callbacks or the objective would run during a pass."""
@@ -154,8 +166,8 @@ class LanguageModel(LightningModule):
         self._reseed(self.global_step)
         figures = self._accumulate_gradients(batch)
 
-        gradients = [weight.grad for weight in self.optimizer.weights if weight.grad is not None]
-        norm, divisor, skip = self.guard(gradients)
+        self.optimizer.row_gradients = self.table_gradients.take(self.trainer.world_size)
+        norm, divisor, skip = self.guard(list(self.optimizer.gradients().values()))
         self.optimizers().step(divisor=divisor, skip=skip)  # type: ignore[union-attr, call-overload]
         self.optimizer.zero_grad(set_to_none=True)
         self._log_step(figures, norm)
@@ -173,8 +185,10 @@ class LanguageModel(LightningModule):
         micro_batches = list(zip(batch["inputs"], batch["targets"], batch["document_ids"], strict=True))
         for index, micro_batch in enumerate(micro_batches):
             self._place_micro_batch(batch["targets"], index)
-            with self._gradient_sync(is_last=index == len(micro_batches) - 1):
+            is_last = index == len(micro_batches) - 1
+            with self._gradient_sync(is_last):
                 parts.append(self._micro_step(*micro_batch, divisor))
+            self.table_gradients.keep(is_last)
         self._micro_step = self._next_micro_step
         figures = sum(parts[1:], start=parts[0])
         return figures if ranks == 1 else self._sum_over_ranks(figures / ranks)

@@ -49,7 +49,7 @@ def follow(tmp_path, monkeypatch):
                 main(arguments[1:])
             elif arguments[0] == "-m":
                 command = [sys.executable, RECIPE / program, *arguments, "logger=none", "callbacks.samples=null"]
-                Process(command, tmp_path / "log", {"PYTHONPATH": f"{tmp_path}:{RECIPE}"}, tmp_path).finish()
+                Process(command, tmp_path / "log", {"PYTHONPATH": str(tmp_path)}, tmp_path).finish()
             else:
                 train(compose([*arguments, "logger=none"]))
 

@@ -87,7 +87,7 @@ class Attention(nn.Module):
         if self.value_mix is not None:
             v = v + self.value_mix * (context.first_values - v)
         if self.value_embedding is not None:
-            v = v + self.value_embedding(x, context.table_rows)
+            v = v + self.value_embedding(x, context.table_rows, context.table_probe)
         return torch.cat([q, k, v.to(qkv.dtype)], 2)
 
     def _attend_cached(self, qkv: Tensor, context: Context, cache: KeyValueCache, dropout: float) -> Tensor:

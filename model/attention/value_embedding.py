@@ -20,9 +20,10 @@ class ValueEmbedding(nn.Module):
         self.table = nn.Embedding.from_pretrained(torch.zeros(rows, self.heads * config.head_dim), freeze=False)
         self.gate = HeadGate(config.width, self.heads, last=True)
 
-    def forward(self, x: Normed, rows: Tensor) -> Tensor:
-        """[batch, length] -> [batch, length, key_heads, head_dim]"""
-        return self.gate(x) * self.table(rows).unflatten(-1, (self.heads, -1))
+    def forward(self, x: Normed, rows: Tensor, probe: Tensor | None = None) -> Tensor:
+        """[batch, length] -> [batch, length, key_heads, head_dim]. A `probe` of zeros takes the table's gradient."""
+        values = self.table(rows) if probe is None else F.embedding(rows, self.table.weight.detach()) + probe
+        return self.gate(x) * values.unflatten(-1, (self.heads, -1))
 
 
 def hash_bigrams(tokens: Tensor, has_previous: Tensor) -> Tensor:

@@ -10,7 +10,6 @@ import torch
 from torch._library.custom_ops import OPDEFS
 
 from model.backends.private import allow_compiles
-from model.block import other_layers
 
 if TYPE_CHECKING:
     from model.decoder import Decoder
@@ -22,14 +21,15 @@ def compile_blocks(decoder: "Decoder") -> None:
     """Blocks of one kind share their graphs, so the compile does not grow with depth."""
     config = decoder.config
     kinds = len(config.kinds) * (1 + len(config.value_tables))
-    kinds += sum(1 for block in decoder.blocks if other_layers(block))  # such a layer may differ from block to block
+    if (config.mixer, config.mlp.layer) != ("attention", "dense"):
+        kinds += config.layers  # other layers may differ from block to block
     allow_compiles(GRAPHS_OF_A_KIND * kinds)
 
     # Without this, a graph that holds an autograd.Function is differentiated and partitioned again in every run.
     torch._functorch.config.autograd_cache_allow_custom_autograd_functions = True
     cache_key = {"unsafe_marked_cacheable_functions": {"registered backward passes": _registered_backward_passes()}}
     for block in decoder.blocks:
-        if all(getattr(layer, "compilable", True) for layer in other_layers(block).values()):
+        if getattr(block, "compilable", True):
             block.compile(fullgraph=True, dynamic=False, options=cache_key | decoder.backend.compile_options)
     decoder.norm.compile(fullgraph=True, dynamic=False, options=cache_key)
 

@@ -34,9 +34,8 @@ def choose(config: DecoderConfig, device: torch.device, dtype: torch.dtype, atte
         "attention without RoPE, value_residual, key_shift, value_embeddings or output_gate": not (
             config.has_rope or any(switches)
         ),
-        "attention without head_dim, qk_norm or qkv_bias": not (
-            settings.head_dim or settings.qk_norm or settings.qkv_bias
-        ),
+        "model.width in multiples of 16": config.width % 16 == 0,
+        "attention without qk_norm or qkv_bias": not (settings.qk_norm or settings.qkv_bias),
     }
     if settings.fp8 is True:
         return first_able({"fp8": needs}, "model.attention.fp8=true")
