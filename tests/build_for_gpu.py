@@ -57,7 +57,7 @@ def main(capability):
     from model.mlp.backends import fp8 as mlp_fp8
     from model.mlp.backends import fused as mlp_fused
     from model.mlp.backends import glu as mlp_triton
-    from model.optim import muon_kernel
+    from model.optim import muon_kernel, rows_kernel
 
     built, half = pretend(capability), {"dtype": torch.bfloat16}
     with (
@@ -76,6 +76,9 @@ def main(capability):
     q, kv = torch.empty(1, 6, 1, 128, **half), torch.empty(1, 2, 256, 128, **half)
     one_query = OneQuery(DecoderConfig(1), q.device, q.dtype)
     one_query.attend_split(q, kv, kv, torch.ones(1, 1, 1, 256, dtype=torch.bool), None, 0.0, torch.tensor([9]))
+    rows, by_token = per_row.int(), torch.empty(64, 640, **half)
+    sums, norms = rows_kernel.triton_sum_by_row(rows, per_row.long(), by_token, 0.5)
+    rows_kernel.triton_add_to_rows(torch.empty(9, 640), rows, sums, norms)
     if capability >= 89:
         with mock.patch.object(mlp_triton, "is_nvidia", return_value=True):
             mlp_fp8._activation(hidden, 4.0, 25.0)

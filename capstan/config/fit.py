@@ -89,7 +89,10 @@ def _extras(
     loss = config["loss"]
     trainer = config["trainer"]
     copies = int(bool(trainer.get("average_weights"))) + int(_holds_gradients_twice(trainer["strategy"], micro_batches))
-    return Extras(loss["chunk_rows"], loss.get("sampled_softmax"), teacher, copies, device)
+    sparse_step = None
+    if config["optim"].get("sparse_tables"):
+        sparse_step = config["data"]["global_batch_size"] * config["data"]["seq_len"]
+    return Extras(loss["chunk_rows"], loss.get("sampled_softmax"), teacher, copies, device, sparse_step)
 
 
 def _holds_gradients_twice(strategy: str | Mapping[str, Any], micro_batches: int) -> bool:

@@ -11,7 +11,7 @@ from model.block import attends, build_layer, other_layers
 from model.checks.activations import Kept, measure_layer
 from model.config import DecoderConfig
 from model.decoder import Decoder
-from model.optim.weights import muon_weights
+from model.optim.weights import muon_weights, sparse_tables, value_tables
 
 LOSS_CHUNK = 4096  # tokens whose logits exist at once, by default
 
@@ -24,6 +24,7 @@ class Extras(NamedTuple):
     teacher: int = 0  # bytes of the frozen weights that the objective holds
     copies: int = 0  # of the trained weights, in fp32: their average, or gradients beside DDP's buckets
     device: torch.device = torch.device("cpu")  # for which layers choose their kernels
+    sparse_step: int | None = None  # with optim.sparse_tables: the tokens of a step, on all ranks
 
 
 _NO_EXTRAS = Extras()
@@ -39,11 +40,23 @@ class _Sizes(NamedTuple):
     outside: int  # the blocks
 
 
-def state_memory(decoder: Decoder, optimizer: str = "adamw", ranks: int = 1, sharded: bool = False) -> int:
+class _Tables(NamedTuple):
+    """What `optim.sparse_tables` changes."""
+
+    by_row: int  # weights that have no moments of their own
+    sparse: int  # weights that have no dense gradient
+    by_token: int  # numbers in the gradients that stand in for those
+
+
+def state_memory(
+    decoder: Decoder, optimizer: str = "adamw", ranks: int = 1, sharded: bool = False, extras: Extras = _NO_EXTRAS
+) -> int:
     """Bytes of a rank's weights, gradients and optimizer state, all fp32. AdamW keeps two moments, and Muon one."""
     sizes = _sizes(decoder)
-    moments = 2 * sizes.trained - (sizes.muon if optimizer == "muon" else 0)
-    return 4 * (sizes.all + sizes.trained + moments) // (ranks if sharded else 1)
+    tables = _tables(decoder, sharded, extras)
+    moments = 2 * (sizes.trained - tables.by_row) - (sizes.muon if optimizer == "muon" else 0)
+    gradients = sizes.trained - tables.sparse + tables.by_token
+    return 4 * (sizes.all + gradients + moments) // (ranks if sharded else 1)
 
 
 def gpu_memory(
@@ -63,8 +76,11 @@ def gpu_memory(
     """
     config = decoder.config
     sizes = _sizes(decoder)
-    gradients = 4 * sizes.trained // (ranks if sharded else 1)
-    held = state_memory(decoder, optimizer, ranks, sharded) + extras.copies * gradients + extras.teacher
+    tables = _tables(decoder, sharded, extras)
+    trained = 4 * sizes.trained // (ranks if sharded else 1)
+    gradients = trained - 4 * (tables.sparse - tables.by_token)
+    held = state_memory(decoder, optimizer, ranks, sharded, extras) + extras.copies * trained + extras.teacher
+    held += dtype.itemsize * tables.by_token  # before they are summed by row
     if sharded:
         held += 4 * (sizes.outside + 3 * sizes.block)  # gathered
 
@@ -80,7 +96,7 @@ def gpu_memory(
         validating -= gradients
         training -= gradients if micro_batches == 1 else 0
     # Without activations, the health check copies the weights, and DDP replaces its buckets once.
-    return held + max(training, validating, gradients)
+    return held + max(training, validating, trained)
 
 
 def bytes_sent(
@@ -90,6 +106,7 @@ def bytes_sent(
     micro_batches: int = 1,
     ranks: int = 1,
     sharded: bool = False,
+    extras: Extras = _NO_EXTRAS,
 ) -> int:
     """What a rank sends in a step, on average, with ring collectives. Muon's matrices travel in `dtype`."""
     sizes = _sizes(decoder)
@@ -97,7 +114,8 @@ def bytes_sent(
     if sharded:  # all weights for the forward pass, the blocks' again for the backward pass, and the gradients
         total = micro_batches * 4 * (2 * sizes.all - sizes.outside + sizes.trained) + 2 * muon // ranks
     else:
-        total = 2 * 4 * sizes.trained + muon
+        tables = _tables(decoder, sharded, extras)
+        total = 2 * 4 * (sizes.trained - tables.sparse) + dtype.itemsize * tables.by_token + muon
     return total * (ranks - 1) // ranks
 
 
@@ -168,6 +186,14 @@ def _sizes(decoder: Decoder) -> _Sizes:
         block=max(_count(block.parameters()) for block in decoder.blocks),
         outside=everything - _count(decoder.blocks.parameters()),
     )
+
+
+def _tables(decoder: Decoder, sharded: bool, extras: Extras) -> _Tables:
+    if extras.sparse_step is None:
+        return _Tables(0, 0, 0)
+    sparse = sparse_tables(decoder, extras.sparse_step, sharded)
+    channels = sum(table.shape[1] for table in sparse)
+    return _Tables(_count(value_tables(decoder)), _count(sparse), extras.sparse_step * channels)
 
 
 def _count(weights: Iterable[Tensor]) -> int:

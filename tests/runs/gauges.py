@@ -9,6 +9,7 @@ import torch
 import torch.distributed as dist
 from lightning.pytorch import Callback
 from torch.utils._python_dispatch import TorchDispatchMode
+from torch.utils._pytree import tree_leaves
 
 from model.backends.sharding import gather, local
 from model.optim import muon
@@ -71,9 +72,7 @@ class _Collectives(TorchDispatchMode):
         if op.namespace == "c10d":
             name, ranks = op.__name__.partition(".")[0].strip("_"), dist.get_world_size()
             self.found["calls"][name] += 1
-            largest = max(
-                sum(t.nbytes for t in (a if isinstance(a, list) else [a]) if torch.is_tensor(t)) for a in args
-            )
+            largest = max(sum(t.nbytes for t in tree_leaves(a) if torch.is_tensor(t)) for a in args)
             sent = args[1].nbytes if name == "alltoall_base" else largest * (2 if name == "allreduce" else 1)
             self.found["bytes"] += sent * (ranks - 1) / ranks
         return op(*args, **(kwargs or {}))
