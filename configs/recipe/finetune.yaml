@@ -13,7 +13,7 @@ data:
   prefer_conversations: true
   valid_fraction: 0.02
   packing: best_fit
-  global_batch_size: 8
+  global_batch_size: ${at_most:8} # fewer where there is little data
 
 loss:
   sampled_softmax: null
