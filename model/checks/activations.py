@@ -54,7 +54,8 @@ def _kept_bytes(layer: nn.Module, x: Tensor, fused: bool) -> int:
     saved: list[Tensor] = []
     positions = torch.arange(x.shape[1], device=x.device)[None]
     context = Context(document_ids=torch.ones_like(positions), positions=positions)
-    with torch.enable_grad(), torch.autograd.graph.saved_tensors_hooks(saved.append, id), _Products() as products:
+    collecting = torch.autograd.graph.saved_tensors_hooks(saved.append, torch.as_tensor)  # no backward pass unpacks
+    with torch.enable_grad(), collecting, _Products() as products:
         run_layer(layer, x.normal_().requires_grad_(), context)
 
     kept = _storages(saved)

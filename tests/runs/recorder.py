@@ -48,6 +48,7 @@ class Record(Callback):
     def __init__(self):
         self.events = []
         self.seen = 0
+        self.path = None
 
     def setup(self, trainer, module, stage):
         self.path = trainer.folder.path / f"events-{trainer.global_rank}.json"
@@ -65,7 +66,8 @@ class Record(Callback):
         self.note(f"step {trainer.global_step + 1}")
 
     def on_exception(self, trainer, module, exception):
-        self.note("exception")
+        if self.path:
+            self.note("exception")
 
     def note(self, event):
         entries = pickle.loads(_dump_fr_trace(includeStackTraces=False))["entries"]

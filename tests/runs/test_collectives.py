@@ -51,14 +51,21 @@ def test_a_side_job_that_fails_on_rank_0_alone_and_a_time_limit(runner, strategy
 
 
 @STRATEGIES
-def test_experts_without_tokens_in_a_run_that_is_given_a_time(runner, strategy):
+def test_experts_without_tokens_and_sparse_tables_in_a_run_that_is_given_a_time(runner, strategy):
     """A step has fewer tokens than there are experts. Rank 1 gets only padding, and its clock runs fast."""
     experts = "model.mlp.layer={_target_:experts,experts:64,active:1,hidden:8}", "data.seq_len=32", "optim.name=muon"
     timed = "minutes=0.05", "trainer.max_steps=null", "total_tokens=null", callback("FastClock")
-    output = record(runner, strategy, *experts, *timed, "data.global_batch_size=1", "trainer.average_weights=if_better")
+    tables = (
+        "model.attention.value_embeddings=[token,bigram]",
+        "model.attention.bigram_rows=500",
+        "optim.sparse_tables=true",
+    )
+    short_steps = "data.global_batch_size=1", "trainer.average_weights=if_better"
+    output = record(runner, strategy, *experts, *tables, *timed, *short_steps)
     assert "Finished at step" in output and "Traceback" not in output
-    recorder.assert_left_together(runner.folder / "run")
+    events = recorder.assert_left_together(runner.folder / "run")
     assert summary(runner.folder / "run")["train/balance"] > 0
+    assert any("world gloo:all_gather" in event for event in events[events.index("step 2") : events.index("step 3")])
 
 
 @STRATEGIES

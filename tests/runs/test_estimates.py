@@ -65,6 +65,7 @@ PEAKS = {
     "ddp that finds unused weights": ("trainer.strategy=ddp_find_unused_parameters_true", "data.global_batch_size=16"),
     "large chunks of the loss": ("loss.chunk_rows=16384",),
     "sampled softmax": ("loss.sampled_softmax=4096",),
+    "sparse tables": ("model.attention.value_embeddings=[token,null]", "optim.sparse_tables=true"),
     "delta": ("model.mixer=[delta,delta,delta,attention]",),
     "experts": ("model.mlp.layer=experts", "optim.name=muon"),
     "a user's layer": ("model.mlp.layer={_target_:tests.model.test_footprint.Gated}",),
