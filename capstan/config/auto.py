@@ -32,6 +32,7 @@ GPU_STEP_SECONDS = 0.01  # the host takes this long to launch a step
 
 LEAST_TOKENS_PER_PARAMETER = 1.5
 MOST_TOKENS_PER_PARAMETER = 16  # as in `scaled`
+NEAR = 1.25  # a factor that counts as no miss
 SHORTEST_CONTEXT = 128
 LEAST_ROWS = 160  # in one pass
 LEAST_STEPS = 2400
@@ -41,6 +42,7 @@ SCARCE_PASSES = 6  # from here, the text limits a run more than the time does
 DEEPER = 1.75  # times the layers of `scaled`
 TABLE_PASSES = 2  # lookup tables learn the text by heart after this many
 DECAY_PASSES = 0.7  # the weights forget over at most this many passes
+LEAST_DECAY_STEPS = 14
 
 BACKEND_KEYS = ("trainer.precision", "model.compile", "model.attention.backend", "model.fp8", "data.num_workers")
 
@@ -97,7 +99,9 @@ def _choose_run(choices: Choices, machine: Machine) -> None:
     choices.set("model.mlp.width", size.mlp_width)
     choices.set("model.init_std", derive("model.init_std", choices.__getitem__))
     tokens = _planned_tokens(choices, size, seconds, text_tokens)
-    choices.explain("model", f"{size.parameters / 1e6:.3g}M parameters, for {tokens / size.parameters:.1f} tokens each")
+    choices.explain(
+        "model", f"its {size.parameters / 1e6:.3g}M parameters get {tokens / size.parameters:.1f} tokens each"
+    )
 
     batch = _choose_batch(choices, machine, tokens, text_tokens)
     tokens = batch * (choices["trainer.max_steps"] or max(1, int(tokens / batch)))
@@ -119,7 +123,8 @@ def _choose_tokens(choices: Choices, machine: Machine, seconds: float, text_byte
     size = _best_size(choices, machine, seconds, text_tokens, vocabulary=2048)
     tokens = _planned_tokens(choices, size, seconds, text_tokens)
     # Longer tokens cover the text sooner, but rare ones are learned by heart when it is repeated.
-    haste = min(max(_most_passes(text_tokens) * text_tokens / tokens, 1), 4)
+    passes = tokens / text_tokens if math.isfinite(text_tokens) else 1
+    haste = min(max(_most_passes(text_tokens) / passes, 1), 4)
     vocabulary = min(haste * text_bytes**0.5, 64 * size.width, LARGEST_VOCABULARY)
     is_own = choices["data.tokenizer"] == "bpe"
     choices.set("data.vocab_size", nearest_power_of_2(max(vocabulary, 512)) if is_own else None)
@@ -129,7 +134,7 @@ def _choose_tokens(choices: Choices, machine: Machine, seconds: float, text_byte
 
     vocabulary = corpus.tokenizer.vocab_size
     choices.set("loss.sampled_softmax", SAMPLED_CLASSES if vocabulary > 16_384 else None)
-    choices.explain("tokens", "little text and a small model want a small vocabulary; long contexts need a fast GPU")
+    choices.explain("tokens", "the less text, the fewer and shorter; a long context pays only on a fast GPU")
     return vocabulary, count_tokens(corpus)
 
 
@@ -165,10 +170,11 @@ def _best_size(choices: Choices, machine: Machine, seconds: float, text_tokens: 
         most_wanted = MOST_TOKENS_PER_PARAMETER * size.parameters
         wanted = min(max(text_tokens, least_wanted), most_wanted)
         in_time = min(most, seconds / size.token_seconds)
-        off_given = 1.0
-        if given and not choices["minutes"]:  # a given length counts before the usual time
-            off_given = max(least_wanted / given, given / most_wanted, 1.25)
-        return off_given, abs(math.log(in_time / wanted))
+        off_time = abs(math.log(in_time / wanted))
+        if not given or choices["minutes"]:
+            return 0, off_time
+        off_length = max(least_wanted / given, given / most_wanted, NEAR)
+        return off_length, off_time  # the usual time only chooses among the sizes that suit a given length
 
     deeper = min(_sizes(choices, machine, vocabulary, scarce=True), key=misfit)
     if min(most, seconds / deeper.token_seconds) > SCARCE_PASSES * text_tokens:
@@ -184,8 +190,12 @@ def _most_passes(text_tokens: float) -> float:
 def _given_tokens(choices: Choices, text_tokens: float) -> float | None:
     """The run's length, if the user has set one."""
     steps = choices["trainer.max_steps"]
+    rows = choices.get("data.global_batch_size", None)
+    if steps and rows:
+        return steps * rows * choices.get("data.seq_len", 2048)
     if steps:
-        return steps * choices.get("data.global_batch_size", 16) * choices.get("data.seq_len", 2048)
+        batch = derive("data.global_batch_size", {"trainer.max_steps": steps, "data.seq_len": 1}.get)
+        return min(steps * batch, _most_passes(text_tokens) * text_tokens)
     if choices["epochs"]:
         return choices["epochs"] * text_tokens
     return choices.get("total_tokens", None)
@@ -203,7 +213,8 @@ def _choose_batch(choices: Choices, machine: Machine, tokens: float, text_tokens
     """Returns the tokens of a step."""
     context = choices["data.seq_len"]
     as_scaled = derive("data.global_batch_size", choices.at_length(tokens))
-    for_enough_steps = nearest_power_of_2(max(tokens / LEAST_STEPS, LEAST_BATCH_TOKENS) / context)
+    steps = choices["trainer.max_steps"] or LEAST_STEPS
+    for_enough_steps = nearest_power_of_2(max(tokens / steps, LEAST_BATCH_TOKENS) / context)
     rows = max(min(as_scaled, for_enough_steps), machine.ranks)
     choices.set("data.global_batch_size", max(1, int(min(rows, text_tokens / context))))
     batch = choices["data.global_batch_size"] * context
@@ -233,13 +244,16 @@ def _choose_rates(choices: Choices, size: Size, tokens: int, batch: int, text_to
     choices.set("optim.value_embedding_lr", derive("optim.value_embedding_lr", setting) if has_tables else None)
 
     timescale = min(decay_timescale(tokens, size.parameters), DECAY_PASSES * text_tokens)
-    decay_per_step = batch / max(timescale, 20 * batch)
+    timescale = max(timescale, LEAST_DECAY_STEPS * batch)
+    decay_per_step = batch / timescale
     decayed_share = 0.5 if choices["optim.cautious_decay"] else 1
     choices.set("optim.weight_decay", rounded(decay_per_step / decayed_share / choices["optim.lr"]))
     repeated_share = 0 if has_tables else max(0, 1 - FRESH_PASSES * text_tokens / tokens)
     embedding_lr = choices["optim.embedding_lr"] or choices["optim.lr"]
     choices.set("optim.embedding_weight_decay", rounded(repeated_share * decay_per_step / embedding_lr))
-    choices.explain("rates", f"the weights forget over {1 / decay_per_step:,.0f} steps, within one pass")
+    choices.explain(
+        "rates", f"those of `scaled`, or more for few steps; decay forgets in {timescale / batch:,.0f} steps"
+    )
 
 
 def _choose_backends(choices: Choices, machine: Machine, fp8_pays: bool) -> None:
@@ -280,7 +294,7 @@ def _choose_length(choices: Choices, machine: Machine, size: Size, tokens: int, 
         longest = max(tokens, int(min(SPARE_LENGTH * tokens, passes * text_tokens)))
     choices.set("total_tokens", None if choices["epochs"] else longest)
 
-    amount = f"{tokens / 1e6:,.1f}M tokens"
+    amount = f"{tokens:,} tokens"
     if math.isfinite(text_tokens):
         amount += f" ({tokens / text_tokens:.1f} passes)"
     time = f"about {timedelta(seconds=math.ceil(seconds))} of training"

@@ -40,15 +40,22 @@ def measure_machine(trainer: Mapping[str, Any]) -> Machine:
     hardware = choose_hardware({**trainer, "precision": "32-true"})
     device = hardware.device
     if device.type != "cuda":
-        threads = torch.get_num_threads()
-        flops = hardware.nodes * CPU_THREAD_FLOPS * threads**CPU_THREAD_POWER
-        return Machine(device, f"{threads} CPU thread(s)", hardware.ranks, flops, False, hardware.is_rank_zero)
+        threads = torch.get_num_threads() if hardware.ranks == 1 else 1  # the first rank may start with more
+        flops = hardware.ranks * CPU_THREAD_FLOPS * threads**CPU_THREAD_POWER
+        return Machine(
+            device, f"{hardware.ranks * threads} CPU thread(s)", hardware.ranks, flops, False, hardware.is_rank_zero
+        )
 
+    assert isinstance(hardware.devices, list)
+    device = torch.device("cuda", hardware.devices[0])  # all ranks must choose alike, also on unlike cards
     card = torch.cuda.get_device_properties(device)
     fast = has_capability(device, (8, 0)) and not triton_obstacle(device)
     peak = peak_flops(device, torch.float16) or MULTIPROCESSOR_FLOPS * card.multi_processor_count
     flops = hardware.ranks * peak * (SHARE_OF_PEAK if fast else UNCOMPILED_SHARE_OF_PEAK)
-    return Machine(device, f"{hardware.ranks} x {card.name}", hardware.ranks, flops, fast, hardware.is_rank_zero)
+    name = f"{hardware.ranks} x {card.name}"
+    if hardware.ranks < torch.cuda.device_count():
+        name += f", of the {torch.cuda.device_count()} GPUs that trainer.devices=auto would take"
+    return Machine(device, name, hardware.ranks, flops, fast, hardware.is_rank_zero)
 
 
 def open_corpus(config: Mapping[str, Any], tokens: float | None, **changes: Any) -> Corpus:

@@ -61,7 +61,7 @@ def test_less_text_is_regularised_more_and_never_repeated_with_tables(chosen, ma
         assert OPEN not in config.values()
         assert config["data.global_batch_size"] * config["data.seq_len"] <= tokens
         assert not config["model.attention.value_embeddings"] or config["total_tokens"] <= 2 * tokens
-        assert 0 < config["optim.lr"] * config["optim.weight_decay"] <= 0.11
+        assert 0 < config["optim.lr"] * config["optim.weight_decay"] <= 2.02 / auto.LEAST_DECAY_STEPS
         dropouts.append(config["model.dropout"])
     assert dropouts == sorted(dropouts, reverse=True) and dropouts[0] > 0.1 and dropouts[-1] == 0
 
@@ -77,6 +77,8 @@ def test_a_given_key_wins_and_the_rest_adapt(chosen):
 
     faster = chosen(6e6, H100, f"optim.lr={2 * base['optim.lr']}")
     assert faster["optim.weight_decay"] == pytest.approx(base["optim.weight_decay"] / 2, rel=0.01)
+    by_steps = chosen(6e6, H100, "trainer.max_steps=500")
+    assert by_steps["total_tokens"] == 500 * by_steps["data.global_batch_size"] * by_steps["data.seq_len"] < 1e7
     assert chosen(6e6, H100, "data.tokenizer=bytes")["data.vocab_size"] is None
     assert chosen(6e6, H100, "minutes=0.1")["model.layers"] < base["model.layers"]
 
