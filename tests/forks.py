@@ -131,6 +131,7 @@ def become(command, env, cwd, new_session=False, log=None):
     os.chdir(cwd)
     os.environ.clear()
     os.environ.update(env)
+    sys.path[:0] = filter(None, env.get("PYTHONPATH", "").split(os.pathsep))
     ranks = importlib.import_module("lightning.fabric.utilities.rank_zero")
     ranks.rank_zero_only.rank = ranks._get_rank() or 0  # read from the environment at import
     keep_spares()
