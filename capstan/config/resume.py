@@ -177,11 +177,16 @@ def _follow_the_command(cfg: DictConfig, fresh: DictConfig) -> None:
 
 
 def _keep_recipe_values(cfg: DictConfig, saved: dict[str, Any], files: Files, typed: set[str]) -> None:
-    """What a retuned recipe sets stays as the run began. A key that came after the run has its default."""
+    """A run of the earlier fine-tuning recipe keeps all that today's sets. A key that it lacks has its default.
+
+    Any other run keeps its batch, which may have shrunk to suit its data.
+    """
     last_setter = {key: name for name, values in files for key in values}
     defaults = {key: value for name, values in files if name.endswith("/default") for key, value in values.items()}
     began = defaults | flatten(saved)
     from_recipe = {key for key, name in last_setter.items() if name in _RETUNED_RECIPES} - typed - set(_LENGTH)
+    if began.get("data.prefer_conversations"):  # which the earlier recipe did not set
+        from_recipe &= {"data.global_batch_size"}
     kept = sorted(key for key in from_recipe if key in began and began[key] != OmegaConf.select(cfg, key))
     for key in kept:
         _set(cfg, key, escape(began[key]))
