@@ -9,6 +9,7 @@
 S and the convolution start from zero in each document.
 """
 
+import functools
 import importlib.util
 import math
 import pkgutil
@@ -22,6 +23,7 @@ from torch import Tensor, nn
 from model.layer import Context, State
 from model.linear import Linear
 from model.norm import rms_norm
+from model.settings import Count, require
 
 EPS = 1e-6
 
@@ -31,12 +33,14 @@ class Delta(nn.Module):
 
     def __init__(self, width: int, heads: int, init_std: float, out_std: float, taps: int = 4) -> None:
         super().__init__()
+        require("model.mixer.taps", taps, Count)
         self.heads = heads
+        self.taps = taps
         head_dim = width // heads
         channels = heads * head_dim
 
         self.qkv = Linear(width, 3 * channels, init_std, parts=3)
-        self.conv = nn.Parameter(torch.empty(3 * channels, 1, taps).uniform_(-1, 1) * taps**-0.5)
+        self.conv = nn.Parameter(torch.empty(taps * 3 * channels).uniform_(-1, 1) * taps**-0.5)  # flat: no matrix
         self.low_rank = Linear(width, 2 * head_dim, init_std, parts=2)
         self.to_decay = Linear(head_dim, channels, init_std)
         self.to_gate = Linear(head_dim, channels, init_std)
@@ -54,11 +58,15 @@ class Delta(nn.Module):
         on_ampere_or_later = device.type == "cuda" and torch.cuda.get_device_capability(device) >= (8, 0)
         fits = dtype != torch.float64 and len(self.out_norm) <= 256
         self.uses_kernel = self.compilable = bool(on_ampere_or_later and fits and importlib.util.find_spec("fla"))
-        return "fla" if self.uses_kernel else "torch"
+        if not self.uses_kernel:
+            return "torch"
+        _tune(self.heads, len(self.out_norm), device, dtype)
+        return "fla"
 
     def forward(self, x: Tensor, context: Context, state: State | None = None) -> Tensor:
         wide = torch.promote_types(x.dtype, torch.float32)
-        mixed = F.silu(self._convolve(self.qkv(x), context.positions, state, wide))
+        convolved = self._convolve(self.qkv(x), context.positions, state)
+        mixed = F.silu(convolved.to(wide))
         q, k, v = self._by_head(mixed, 3 * self.heads).chunk(3, 2)
         q = q * torch.rsqrt(q.square().sum(-1, keepdim=True) + EPS)
         k = k * torch.rsqrt(k.square().sum(-1, keepdim=True) + EPS)
@@ -82,18 +90,18 @@ class Delta(nn.Module):
         out = rms_norm(out.to(wide), self.out_norm, EPS).flatten(2) * gate
         return self.out(out.to(x.dtype))
 
-    def _convolve(self, x: Tensor, positions: Tensor, state: State | None, dtype: torch.dtype) -> Tensor:
+    def _convolve(self, x: Tensor, positions: Tensor, state: State | None) -> Tensor:
         """Each channel over its last few tokens in the document."""
-        length, reach = x.shape[1], self.conv.shape[2] - 1
-        history = torch.cat([state["recent"], x], 1) if state else F.pad(x, (0, 0, reach, 0))
+        history = torch.cat([state["recent"], x], 1) if state else x
         if state is not None:
-            state["recent"] = history[:, length:]
+            state["recent"] = F.pad(history, (0, 0, self.taps - 1, 0))[:, history.shape[1] :]
 
-        out = x.to(dtype) * self.conv[:, 0, reach]
-        for back in range(1, reach + 1):
-            earlier = history[:, reach - back : reach - back + length].to(dtype)
-            out = out + torch.where(positions[..., None] >= back, earlier, 0) * self.conv[:, 0, reach - back]
-        return out
+        weights = self.conv.view(self.taps, -1)  # by the number of tokens back
+        out = x * weights[0]
+        for back in range(1, self.taps):
+            earlier = history.roll(back, 1)[:, -x.shape[1] :]
+            out = out + torch.where(positions[..., None] >= back, earlier, 0) * weights[back]
+        return out.to(x.dtype)
 
     @staticmethod
     def _by_head(x: Tensor, heads: int) -> Tensor:
@@ -170,3 +178,14 @@ def _backward(ctx: Any, grads: list[Tensor]) -> tuple[Tensor, ...]:
 
 
 _chunked.register_autograd(_backward, setup_context=_save)
+
+
+@functools.cache
+def _tune(heads: int, head_dim: int, device: torch.device, dtype: torch.dtype) -> None:
+    """The kernels choose their tiles at the first call, whatever its size. So make that one as large as training's."""
+    shape = (8, 2048, heads, head_dim)
+    q = torch.full(shape, head_dim**-0.5, dtype=dtype, device=device)
+    log_decay = torch.full(shape, -0.1, device=device)
+    beta = torch.full(shape[:3], 0.5, device=device)
+    _, *for_backward = _chunked(q, q, q, log_decay, beta)
+    _chunked_backward(q, [q, q, q, beta, *for_backward])

@@ -21,8 +21,8 @@ from tests.model.own_layers import named
 
 
 def delta_on_one_text(layer, x):
-    heads, taps = layer.heads, layer.conv.shape[2]
-    mixed = F.conv1d(F.pad((x @ layer.qkv.weight.T).T, (taps - 1, 0)), layer.conv, groups=len(layer.conv)).T
+    heads, kernel = layer.heads, layer.conv.view(4, 1, -1).flip(0).permute(2, 1, 0)
+    mixed = F.conv1d(F.pad((x @ layer.qkv.weight.T).T, (3, 0)), kernel, groups=len(kernel)).T
     q, k, v = F.silu(mixed).unflatten(1, (3, heads, -1)).unbind(1)
     q, k = (each / (each.square().sum(-1, keepdim=True) + 1e-6).sqrt() for each in (q, k))
     for_decay, for_gate = (x @ layer.low_rank.weight.T).chunk(2, 1)

@@ -118,8 +118,9 @@ def test_trust_in_a_module_does_not_reach_what_it_imports():
 @pytest.mark.gpu
 @pytest.mark.parametrize("layers", [OWN, BUILT_IN], ids=["own", "built"])
 def test_on_a_gpu_they_run_in_a_graph_never_wait_and_resume_with_dropout(layers, runner):
+    torch.compiler.reset()
+
     def run(name, *extra):
-        torch.compiler.reset()
         sizes = ("model.width=640", "model.heads=5", "optim.lr=1e-3")  # delta's kernels are tuned for each shape
         return runner.train(name, *GPU, *layers, *sizes, "model.dropout=0.1", *extra)
 
