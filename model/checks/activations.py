@@ -12,7 +12,8 @@ from torch.utils._pytree import tree_leaves
 
 from model.layer import Context, run_layer
 
-_PRODUCTS = ("mm", "convolution", "attention", "rnn", "fft")  # parts of the names of ops that are never recomputed
+# Parts of the names of the ops that the compiler does not recompute. Padding is one of them, beside the products.
+_PRODUCTS = ("mm", "convolution", "attention", "rnn", "fft", "pad")
 _SHORT = 2  # tokens
 
 

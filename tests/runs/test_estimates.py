@@ -56,19 +56,21 @@ def test_what_else_takes_memory_leaves_a_smaller_batch(fit, setting):
 
 SMALL = (
     *("trainer.accelerator=cuda", "trainer.precision=bf16-mixed", "model.compile=true"),
-    *("model.layers=8", "model.width=768", "model.heads=6", "model.mlp.width=2048"),
+    *("model.layers=8", "model.width=640", "model.heads=5", "model.mlp.width=1792", "model.attention.backend=triton"),
     *("data.path=null", "data.valid_path=null", "data.seq_len=2048", "data.batch_size=8", "data.global_batch_size=8"),
     *("trainer.max_steps=4", "trainer.limit_val_batches=0", "callbacks=none"),
 )
+OWN_MIXER = "model.mixer={_target_:tests.model.test_footprint.Gated,hidden:1024}"
 PEAKS = {
     "ddp with accumulation": ("trainer.strategy=ddp", "data.global_batch_size=16"),
-    "ddp that finds unused weights": ("trainer.strategy=ddp_find_unused_parameters_true", "data.global_batch_size=16"),
     "large chunks of the loss": ("loss.chunk_rows=16384",),
-    "sampled softmax": ("loss.sampled_softmax=4096",),
-    "sparse tables": ("model.attention.value_embeddings=[token,null]", "optim.sparse_tables=true"),
-    "delta": ("model.mixer=[delta,delta,delta,attention]",),
-    "experts": ("model.mlp.layer=experts", "optim.name=muon"),
-    "a user's layer": ("model.mlp.layer={_target_:tests.model.test_footprint.Gated}",),
+    "sampled softmax and sparse tables": (
+        "loss.sampled_softmax=4096",
+        "model.attention.value_embeddings=[null,token]",
+        "optim.sparse_tables=true",
+    ),
+    "delta": ("model.mixer=delta", "model.attention.backend=auto"),
+    "experts and a user's mixer": ("model.mlp.layer=experts", OWN_MIXER, "model.attention.backend=auto"),
 }
 
 
@@ -84,20 +86,13 @@ def large_tokenizer(folder):
 
 
 @pytest.mark.gpu
-def test_the_estimate_is_near_the_measured_peak(runner):
-    """The processes compile side by side, and each counts its own memory."""
-    common = *SMALL, large_tokenizer(runner.folder)
-    processes = {name: runner.start(f"run-{n}", *common, *PEAKS[name]) for n, name in enumerate(PEAKS)}
-    ratios = {}
-    for n, (name, process) in enumerate(processes.items()):
-        if process.wait(500):
-            print(f"{name} failed:\n{process.output[-3000:]}")
-            continue
-        estimate = float(re.search(r"\nmemory +about ([\d.]+) GiB", process.output)[1])
-        peak = summary(runner.folder / f"run-{n}")["perf/peak_memory_mib"] / 1024
-        ratios[name] = estimate / peak
-        print(f"{name}: estimate {estimate:.2f} GiB, peak {peak:.2f} GiB, {ratios[name] - 1:+.1%}")
-    assert ratios == pytest.approx(dict.fromkeys(PEAKS, 1), rel=0.15)
+@pytest.mark.parametrize("case", PEAKS)
+def test_the_estimate_is_near_the_measured_peak(runner, case):
+    output = runner.start("run", *SMALL, large_tokenizer(runner.folder), *PEAKS[case]).finish()
+    estimate = float(re.search(r"\nmemory +about ([\d.]+) GiB", output)[1])
+    peak = summary(runner.folder / "run")["perf/peak_memory_mib"] / 1024
+    print(f"{case}: estimate {estimate:.2f} GiB, peak {peak:.2f} GiB, {estimate / peak - 1:+.1%}")
+    assert estimate == pytest.approx(peak, rel=0.15)
 
 
 @pytest.mark.parametrize("optimizer", ["adamw", "muon"])

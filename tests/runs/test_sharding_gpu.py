@@ -57,8 +57,10 @@ def test_two_nccl_ranks_leave_together_and_one_outlives_the_other_by_less_than_a
         both += "trainer.max_steps=6", "rank_timeout_minutes=3", "callbacks.samples=null"
         return [runner.start(name, *both, *more, env=env | {"NODE_RANK": n, "NCCL_HOSTID": n}) for n in "01"]
 
-    finishing = start_nodes("finished", "ddp", "+trainer.max_time={hours:1}", meddle("Strict", after=3))
-    killed, survivor = start_nodes("killed", "fsdp2", meddle("SendSignal", step=3, number=int(signal.SIGKILL)))
+    never_waiting = "+trainer.max_time={hours:1}", "trainer.val_check_interval=3", meddle("Strict", after=3)
+    finishing = start_nodes("finished", "ddp", *never_waiting)
+    kill = meddle("SendSignal", step=3, number=int(signal.SIGKILL))
+    killed, survivor = start_nodes("killed", "fsdp2", "model.attention.backend=reference", kill)
     assert killed.wait(200) == -signal.SIGKILL
     assert survivor.wait(60) == 1 and "has died" in survivor.output, survivor.output
     for node in finishing:
