@@ -42,6 +42,7 @@ def machine(request, base_overrides, tmp_path_factory):
 def test_several_devices_train_as_one_does_through_a_stop_and_a_resume(machine):
     """In fp32, with two micro-batches a step on each."""
     settings = "trainer.max_steps=6", "data.batch_size=2", f"data.global_batch_size={4 * machine.devices}"
+    settings += ("model.attention.backend=reference",)  # the others would compile
     settings += ("optim.name=muon" if machine.accelerator == "cpu" else "optim.name=adamw",)  # on a GPU, Muon is bf16
     stop = meddle("SendSignal", step=3, number=int(signal.SIGTERM), rank=machine.devices - 1)
     alone = machine.run("alone", None, *settings)
