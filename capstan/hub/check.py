@@ -46,7 +46,7 @@ def round_weights(decoder: Decoder, dtype: torch.dtype, stock: bool) -> None:
         weight.data = _round_stochastically(weight + offset, dtype, generator) - offset
     change = (decoder.logits(decoder(tokens)) - before).abs().max().item()
     if change:
-        say(f"Rounding the weights to {dtype} moves a logit by up to {change:.1g}. dtype=float32 keeps them exact.")
+        say(f"Rounding the weights to 16 bits moves a logit by up to {change:.1g}. dtype=float32 keeps them exact.")
 
 
 def _round_stochastically(weight: torch.Tensor, dtype: torch.dtype, generator: torch.Generator) -> torch.Tensor:

@@ -20,12 +20,12 @@ loss:
 
 optim:
   name: adamw
-  lr: 1.0e-4
+  lr: 5.0e-5
   weight_decay: 0.0
   betas: [0.9, 0.95]
   schedule: wsd
   # In steps, so that a run on a few conversations never comes to the full rate, which would ruin the model.
-  warmup_steps: ${unless_set:${.warmup},20}
+  warmup_steps: ${unless_set:${.warmup},50}
   warmup: null
   decay: 0.97
   # Set back what an experiment may have tuned for pretraining.

@@ -108,9 +108,9 @@ def test_the_batch_shrinks_so_that_little_data_gets_its_epochs(jsonl, rows, batc
 
 
 def test_a_warmup_of_ones_own_replaces_the_recipes():
-    usual, own = (resolve(compose(["+recipe=lora", *typed]))["optim"] for typed in ([], ["optim.warmup=0.5"]))
-    assert "warmup to step 20," in OptimConfig.from_dict(usual).describe(100)
-    assert "warmup to step 50," in OptimConfig.from_dict(own).describe(100)
+    usual, own = (resolve(compose(["+recipe=lora", *typed]))["optim"] for typed in ([], ["optim.warmup=0.3"]))
+    assert "warmup to step 50," in OptimConfig.from_dict(usual).describe(100)
+    assert "warmup to step 30," in OptimConfig.from_dict(own).describe(100)
 
 
 def test_forgetting_is_logged_and_remarked_on_when_large(tune, tmp_path, capsys, monkeypatch):
@@ -121,7 +121,7 @@ def test_forgetting_is_logged_and_remarked_on_when_large(tune, tmp_path, capsys,
     assert abs(metrics["val/forgetting"]) < 0.01 and metrics["val/answers_lost"] == 0
     assert "forgotten" not in capsys.readouterr().err
     forgetting.QUIZ.update({"Question 0?": "☃", "Question 1?": "☃", "Question 2?": "☃"})
-    metrics = load(tune(tmp_path / "base", "optim.lr=0.3", "trainer.max_steps=6")).record["metrics"]
+    metrics = load(tune(tmp_path / "base", "optim.lr=1", "trainer.max_steps=6")).record["metrics"]
     assert metrics["val/forgetting"] > 0.2 and metrics["val/answers_lost"] == 0.5
     warning = capsys.readouterr().err.partition("has forgotten much")[2]
     assert f"rose by {metrics['val/forgetting']:.2f}" in warning and "fails 50% of the 6" in warning

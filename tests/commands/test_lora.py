@@ -24,7 +24,12 @@ def adapt(jsonl, tmp_path):
     def run(base, *overrides, name="run", recipe="lora"):
         command = [*QUIET, f"+recipe={recipe}", f"init_from={base}", f"data.path={jsonl('chats.jsonl', CHATS)}"]
         command += ["trainer.max_steps=4", "callbacks.checkpoints.every_n_steps=2", "trainer.val_check_interval=2"]
-        command += ["optim.lr=0.1", "callbacks.forgetting=null", "callbacks.health.every_n_steps=2"]
+        command += [
+            "optim.lr=0.01",
+            "optim.warmup_steps=1",
+            "callbacks.forgetting=null",
+            "callbacks.health.every_n_steps=2",
+        ]
         train(compose([*command, f"run_dir={tmp_path / name}", "resume=auto", *overrides]))
         return tmp_path / name
 
@@ -126,9 +131,9 @@ def test_adapters_need_a_base():
 def test_the_kernels_and_a_cuda_graph_train_adapters_as_the_plain_code_does(adapt, tmp_path, capsys):
     sizes = "model.width=128", "model.heads=2", "model.mlp.width=256", "callbacks.samples=null"
     train(compose([*QUIET, *sizes, f"run_dir={tmp_path}/base", "trainer.max_steps=1"]))
-    plain = load(adapt(tmp_path / "base", *sizes, "optim.lr=0.003", "optim.warmup_steps=1", name="plain"))
+    plain = load(adapt(tmp_path / "base", *sizes, "optim.lr=0.003", name="plain"))
     fast = ["trainer.accelerator=cuda", "trainer.precision=bf16-mixed", "model.attention.backend=triton"]
-    run = adapt(tmp_path / "base", *sizes, "optim.lr=0.003", "optim.warmup_steps=1", *fast, "model.cuda_graph=true")
+    run = adapt(tmp_path / "base", *sizes, "optim.lr=0.003", *fast, "model.cuda_graph=true")
     said = capsys.readouterr().err
     assert "cuda graph" in said and "; left" not in said and "failed" not in said
     first = json.loads((run / "metrics.jsonl").read_text().splitlines()[0])["val/loss"]
