@@ -17,6 +17,7 @@ _FIRST_GUESS = 10_000  # steps, until the speed is known: long enough to keep th
 _STEPS_TO_MEASURE = 4  # a process's first two may compile
 _SETTLING_STEPS = 30  # until then, perf/train_seconds is still revising what it counts for the first ten
 _REVIEWS = 50  # the most in a run's length. Each waits for the device
+_MOST_DRIFT = 0.05  # the share of its time by which a run may head to miss it
 _VALIDATION_INTERVALS = (1, 2, 5, 10, 25, 50, 125, 250, 500)
 _FEWEST_VALIDATIONS = 5
 
@@ -26,7 +27,10 @@ class TimeBudget(RunCallback):
     """Sets the run's last step so that `perf/train_seconds` ends at `minutes`.
 
     At first the last step is an estimate, which follows the measured speed, and the schedule follows it. It is fixed
-    when the rate's decay begins, or at half time if that is later. Rank 0 measures, and the other ranks take its word.
+    when the rate's decay begins, or at half time if that is later. The process that fixed it moves it again only if a
+    change of speed would make the run miss its time. A resume follows a fixed last step, whatever its speed.
+
+    Rank 0 measures, and the other ranks take its word.
     """
 
     minutes: float
@@ -71,11 +75,11 @@ class TimeBudget(RunCallback):
         return f"{self.minutes:g} minute(s) of training{limit}; start-up, compiling, validation and saving do not count"
 
     def on_train_start(self, trainer: Any, pl_module: Any) -> None:
-        self._next_review = trainer.global_step + _STEPS_TO_MEASURE
+        self._next_review = None if self.fixed else trainer.global_step + _STEPS_TO_MEASURE
         self._reviewed: list[tuple[int, float]] = []  # steps, and the seconds of training at each
 
     def _review_is_due(self, trainer: "RunTrainer") -> bool:
-        return not self.fixed and trainer.global_step == self._next_review and not trainer.at_last_step
+        return trainer.global_step == self._next_review and not trainer.at_last_step
 
     def on_before_row(self, trainer: "RunTrainer") -> None:
         if self._review_is_due(trainer):
@@ -86,19 +90,26 @@ class TimeBudget(RunCallback):
             return
         trainer.deliver_rows(wait=True)
         decision = self._decide(trainer) if trainer.is_global_zero else None
-        steps, self.fixed = trainer.requests.broadcast(decision)
+        steps, fixed = trainer.requests.broadcast(decision)
+        is_news = fixed and (not self.fixed or steps != trainer.max_steps)
+        self.fixed = fixed
         trainer.set_length(steps)
         steps_measured = trainer.global_step - trainer.folder.first_step
         self._next_review = trainer.global_step + max(1, min(steps_measured, steps // _REVIEWS))
-        if self.fixed and trainer.is_global_zero and steps != self.most_steps:
+        if is_news and trainer.is_global_zero and steps != self.most_steps:
             say(f"To fit its time, the run ends at step {steps:,}, after {passes(trainer, steps):.2f} epochs.")
             for warning in trainer.folder.warnings(trainer):
                 say(warning)
 
     def _decide(self, trainer: "RunTrainer") -> tuple[int, bool]:
-        """The last step, and whether it is final."""
+        """The last step, and whether it is fixed."""
         step, row = trainer.global_step, trainer.folder.latest
-        steps = self._estimate(row, step, self._recent_step_seconds(row, trainer.folder.first_step))
+        step_seconds = self._recent_step_seconds(row, trainer.folder.first_step)
+        steps = self._estimate(row, step, step_seconds)
+        if self.fixed:
+            drift = abs(steps - trainer.max_steps) * step_seconds / (60 * self.minutes)
+            return (steps if drift > _MOST_DRIFT else trainer.max_steps), True
+
         optim = trainer.module.optim
         decay_begins = 1 - optim.decay if optim.schedule == "wsd" else 0
         share = min(max(decay_begins, 0.5), 0.9)

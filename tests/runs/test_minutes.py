@@ -68,13 +68,15 @@ def test_a_resume_on_a_slower_machine_keeps_the_time_and_more_minutes_extend_it(
     assert summary(run)["steps"] == 29
 
 
-def test_the_length_follows_a_machine_that_slows_down(runner, clock, monkeypatch):
-    def slow_down(callback, trainer):
-        clock.seconds = 1 if trainer.global_step < 30 else 2
+@pytest.mark.parametrize(("step", "seconds"), [(20, 2), (70, 2), (70, 0.5)], ids=["early", "late", "faster"])
+def test_the_length_follows_a_change_of_speed(runner, clock, monkeypatch, step, seconds):
+    def change_speed(callback, trainer):
+        clock.seconds = 1 if trainer.global_step < step else seconds
 
-    monkeypatch.setattr("callbacks.progress.ProgressBar.on_step_end", slow_down)
-    run = runner.train("run", *TIMED, "minutes=3.5", "data.global_batch_size=1", "trainer.limit_val_batches=0")
-    assert summary(run)["perf/train_seconds"] == pytest.approx(210, rel=0.03)
+    monkeypatch.setattr("callbacks.progress.ProgressBar.on_step_end", change_speed)
+    run = runner.train("run", *TIMED, "minutes=1.7", "data.global_batch_size=1", "trainer.limit_val_batches=0")
+    assert summary(run)["perf/train_seconds"] == pytest.approx(102, rel=0.07)
+    assert column(run, "lr")[-1] < 0.003 / 20
 
 
 def test_as_an_upper_limit_the_time_only_shortens_a_run(runner, clock):
