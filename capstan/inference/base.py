@@ -15,13 +15,30 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from capstan.inference.published import Published, is_published, read_weights
+from capstan.inference.published import Published, inherited_architecture, is_published, read_weights
 from capstan.refusal import Refusal
-from capstan.run.storage.checkpoint_io import CheckpointError, read_checkpoint
+from capstan.run.code import foreign_targets
+from capstan.run.storage.checkpoint_io import CheckpointError, read_checkpoint, read_newest_checkpoint
 from model import DecoderConfig
 from model.lora import merge_adapters, only_adapters
 
 Checkpoint = dict[str, Any]
+
+
+def published_settings(source: str) -> dict[str, Any] | None:
+    """What a run takes from `init_from`, if that is a published model or descends from one: no experiment has these."""
+    if is_published(source):
+        return Published(source).settings()
+    try:
+        record = read_newest_checkpoint(Path(source).expanduser(), warn=lambda _: None, verify=False)[1]["capstan"]
+    except CheckpointError:  # starting the run says why
+        return None
+    if "name" not in (record.get("base") or {}):
+        return None
+    config = DecoderConfig.from_dict(record["model"])
+    if foreign_targets(config):  # only a command may name a class to import
+        return None
+    return {"model": inherited_architecture(config), "data": record["config"]["data"]}
 
 
 def begin_from(config: Mapping[str, Any]) -> tuple[Checkpoint | None, dict[str, Any]]:

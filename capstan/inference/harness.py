@@ -19,7 +19,7 @@ from lm_eval.evaluator import evaluate
 from lm_eval.models.utils import normalize_gen_kwargs
 from lm_eval.tasks.manager import TaskDict, TaskManager
 
-from capstan.inference.scoring import Scorer, progress
+from capstan.inference.scoring import Scorer, progress, row_length
 from capstan.inference.trained import Trained
 from capstan.refusal import Refusal, say
 from data import pack_sequences
@@ -90,8 +90,10 @@ class HarnessModel(TemplateLM):
 
     @torch.no_grad()
     def _score_windows(self, windows: list[Window]) -> list[tuple[float, bool]]:
-        scorer, rows = self.scorer, self.scorer.rows(self.max_length)
-        packed, places = pack_sequences(windows, self.max_length)
+        scorer = self.scorer
+        length = row_length(self.max_length, max(len(inputs) for inputs, _ in windows))
+        rows = scorer.rows(length)
+        packed, places = pack_sequences(windows, length)
         logprobs = torch.zeros(packed["targets"].shape, dtype=torch.float64)
         missed = torch.zeros(packed["targets"].shape, dtype=torch.bool)
         for first in range(0, len(logprobs), rows):

@@ -23,7 +23,7 @@ from capstan.run.storage.checkpoint_io import list_checkpoints, read_checkpoint
 from data import DataError, load_tokenizer
 from data.errors import first_line, http_status
 from data.tokenizer.files import download
-from model import SettingError
+from model import DecoderConfig, SettingError
 
 WEIGHTS, INDEX = "model.safetensors", "model.safetensors.index.json"
 TOKENIZER = ("chat_template.jinja", "tokenizer_config.json", "tokenizer.json")
@@ -44,6 +44,12 @@ def read_weights(source: str, allow_code_change: bool = False) -> dict[str, Any]
     return Published(source).checkpoint(allow_code_change) if is_published(source) else read_checkpoint(source)
 
 
+def inherited_architecture(config: DecoderConfig) -> dict[str, Any]:
+    """The keys under `model` that a run takes from a published model."""
+    of_the_run = ("vocab_size", "dropout", "lora")
+    return {key: value for key, value in config.architecture().items() if not key.startswith(of_the_run)}
+
+
 class Published:
     """Building it reads config.json alone, and refuses what Capstan cannot express. `commit` is one of the Hub."""
 
@@ -62,9 +68,7 @@ class Published:
     def settings(self) -> dict[str, Any]:
         """What a run takes from it, in the shape of a run's config."""
         data = {"tokenizer": self.source, "vocab_size": None, "end_of_text": None, "seq_len": self.seq_len}
-        of_the_run = ("vocab_size", "dropout", "lora")
-        model = {key: value for key, value in self.config.architecture().items() if not key.startswith(of_the_run)}
-        return {"model": model, "data": data}
+        return {"model": inherited_architecture(self.config), "data": data}
 
     def checkpoint(self, allow_code_change: bool) -> dict[str, Any]:
         with self._reading("tokenizer"):

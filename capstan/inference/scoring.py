@@ -23,6 +23,7 @@ from model.generation.generator import feed
 FAST_BACKENDS = ("triton", "flex")  # Flex comes second because it must be compiled
 BATCH_TOKENS = {"cpu": 2048, "cuda": 16384}
 POSITION_BINS = 40
+LONG_ROW = 8192
 
 T = TypeVar("T")
 
@@ -100,12 +101,19 @@ class Score:
         ]
 
 
+def row_length(seq_len: int, longest: int) -> int:
+    """Short texts are not packed into the whole of a very long context, where attention would cost far more."""
+    return min(seq_len, max(LONG_ROW, 1 << (longest - 1).bit_length()))
+
+
 def score_documents(scorer: Scorer, documents: Documents, size: int, seq_len: int) -> Score:
     """Score as validation does: every target once, in windows of `seq_len` from each document's start."""
     if scorer.backend == "flex":
         torch.compiler.reset()  # each length is a compile, and Dynamo allows only a few
-    score, rows = Score(size), scorer.rows(seq_len)
-    batches = ScoringBatches([documents], seq_len, rows)
+    score = Score(size)
+    length = row_length(seq_len, int(documents.lengths.max(initial=1)))
+    rows = scorer.rows(length)
+    batches = ScoringBatches([documents], length, rows)
     edges = 2 ** torch.arange(POSITION_BINS)
     for number in progress(range(len(batches)), f"Scoring in windows of {seq_len:,}"):
         batch = batches[number]

@@ -4,6 +4,7 @@ import math
 import pytest
 import torch
 
+from capstan.inference.scoring import Scorer
 from losses import reference_token_logprobs
 from model.generation import generator as generation
 
@@ -110,3 +111,17 @@ def test_the_gpu_agrees_with_the_cpu(saved, capstan, jsonl, precision, backend, 
     for settings in (["temperature=0"], ["top_k=20", "top_p=0.9"]):
         writing = ["generate", checkpoint, "prompt=A", "prompt=A longer one", "max_new_tokens=48", *settings]
         assert capstan(*writing, "device=cuda", "precision=32-true").out == capstan(*writing, "device=cpu").out
+
+
+def test_short_texts_are_not_packed_into_a_very_long_context(saved, capstan, jsonl, monkeypatch):
+    command = [
+        "eval",
+        f"checkpoint={saved().path}",
+        f"data.path={jsonl('a.jsonl', [f'Text {n}.' * n for n in range(1, 9)])}",
+    ]
+    expected = json.loads(capstan(*command, "data.seq_len=100").out)["loss"]
+    widths, states = set(), Scorer.states
+    monkeypatch.setattr("capstan.inference.scoring.LONG_ROW", 16)
+    monkeypatch.setattr(Scorer, "states", lambda self, x, ids: widths.add(x.shape[1]) or states(self, x, ids))
+    assert json.loads(capstan(*command, "data.seq_len=131072").out)["loss"] == pytest.approx(expected, abs=1e-5)
+    assert widths == {64}

@@ -68,6 +68,13 @@ def test_an_export_keeps_the_context_dtype_and_stop_tokens_of_the_base_and_names
     assert exact.config.max_position_embeddings == 40 and logit_difference(run, exact) < 1e-4
 
 
+def test_a_fine_tune_of_a_fine_tune_still_takes_the_published_architecture(chat_tokenizer, tune, tmp_path):
+    publish(chat_tokenizer, "llama3")
+    first = tune(chat_tokenizer, "callbacks.forgetting=null").rename(tmp_path / "first")
+    second = load(tune(first, "callbacks.forgetting=null"))
+    assert second.trained_as == load(first).trained_as and (second.base["name"], second.max_length) == ("chat", 512)
+
+
 def test_generate_and_chat_stop_where_the_published_model_does(chat_tokenizer, capstan, monkeypatch):
     publish(chat_tokenizer, "qwen2")
     keys = f"checkpoint={chat_tokenizer}", "temperature=0", "max_new_tokens=9"
