@@ -11,4 +11,4 @@ model:
     alpha: 16.0
 
 optim:
-  lr: 5.0e-4
+  lr: 1.0e-3
