@@ -101,9 +101,9 @@ def _saved_config(source: Any) -> dict[str, Any] | None:
 def _published_config(source: Any) -> dict[str, Any] | None:
     if source is None:
         return None
-    from capstan.inference.published import Published, is_published  # imports torch
+    from capstan.inference.base import published_settings  # imports torch
 
-    return Published(str(source)).settings() if is_published(source) else None
+    return published_settings(str(source))
 
 
 def _typed_keys(overrides: Sequence[str]) -> set[str]:
