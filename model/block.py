@@ -116,7 +116,7 @@ def bind_layer(key: str, settings: Target) -> partial[nn.Module]:
 def build_layer(key: str, config: DecoderConfig, layer: int, **for_attention: Any) -> nn.Module:
     """Build the layer that `key` names for that block. Its class gets those of these values that it asks for."""
     target = bind_layer(key, config.slots(layer)[key])
-    offered = {
+    offered: dict[str, Any] = {
         "width": config.width,
         "heads": config.heads,
         "layer": layer,

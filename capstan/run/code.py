@@ -53,9 +53,9 @@ def foreign_targets(config: DecoderConfig) -> dict[str, str]:
         if isinstance(settings, Mapping) and str(settings.get("_target_")) not in _HARMLESS:
             targets[key] = str(settings.get("_target_"))
     for key, setting in (("mixer", config.mixer), ("MLP", config.mlp.layer)):
-        for settings in setting if isinstance(setting, list | tuple) else [setting]:
-            if isinstance(settings, Mapping) and str(settings.get("_target_")) not in LAYERS:
-                targets[f"{key} {settings.get('_target_')}"] = str(settings.get("_target_"))
+        layers = setting if isinstance(setting, list | tuple) else [setting]
+        named = [str(layer.get("_target_")) for layer in layers if isinstance(layer, Mapping)]
+        targets |= {f"{key} {target}": target for target in named if target not in LAYERS}
     return targets
 
 
