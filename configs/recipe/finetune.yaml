@@ -25,7 +25,7 @@ optim:
   betas: [0.9, 0.95]
   schedule: wsd
   # In steps, so that a run on a few conversations never comes to the full rate, which would ruin the model.
-  warmup_steps: ${unless_set:${.warmup},50}
+  warmup_steps: ${unless_set:${.warmup},100}
   warmup: null
   decay: 0.97
   # Set back what an experiment may have tuned for pretraining.

@@ -12,3 +12,4 @@ model:
 
 optim:
   lr: 1.0e-3
+  warmup_steps: ${unless_set:${.warmup},50}
