@@ -20,7 +20,7 @@ from model.decoder import Decoder, plain_decoder
 from model.generation.generator import Generator, Sampling
 
 FORGETTING, ANSWERS_LOST = "val/forgetting", "val/answers_lost"
-LARGE = {FORGETTING: 0.2, ANSWERS_LOST: 0.3}  # docs/finetune.md has runs on either side
+LARGE = {FORGETTING: 0.2, ANSWERS_LOST: 0.3}
 PASSAGES, TOKENS = 8, 128  # few will do, since both losses are on the same tokens
 ANSWER_TOKENS = 32
 FEWEST_KNOWN = 5  # questions. A model that answers fewer has no knowledge to measure
