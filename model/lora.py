@@ -40,7 +40,7 @@ def add_adapters(decoder: nn.Module, config: DecoderConfig) -> None:
             part.lora_a = nn.Parameter(part.weight.new_empty(rank, part.in_features).uniform_(-bound, bound))
             part.lora_b = nn.Parameter(part.weight.new_zeros(part.out_features, rank))
             part.lora_scale = _scale(config)  # type: ignore[assignment]
-            part.__class__ = _adapted(type(part))
+            part.__class__ = _adapted(type(part))  # type: ignore[arg-type]
 
 
 def without_adapters(config: DecoderConfig) -> DecoderConfig:
@@ -73,6 +73,7 @@ def _sum(weight: Tensor, a: Tensor, b: Tensor, scale: float) -> Tensor:
 
 
 def _scale(config: DecoderConfig) -> float:
+    assert config.lora.rank
     return config.lora.alpha / config.lora.rank
 
 

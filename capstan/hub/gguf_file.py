@@ -118,29 +118,31 @@ def _add_first_token(writer: gguf.GGUFWriter, trained: Trained) -> None:
     """A file has one such token: llama.cpp puts it before a text if asked to, and a template's `bos_token` means it."""
     if len(trained.opening) > 1:
         raise Refusal("This tokenizer puts several tokens before a text, and a GGUF file can name only one.")
-    backend = trained.tokenizer.backend
-    first = backend.token_to_id(special_tokens(trained)["bos_token"])
+    first = _role_id(trained, "bos_token")
     if trained.opening and trained.tokenizer.chat_template in (None, BUILT_IN_TEMPLATE):
         first = trained.opening[0]
     writer.add_bos_token_id(first)
     writer.add_add_bos_token(trained.opening == [first])
     if trained.opening not in ([], [first]):
-        opening = backend.id_to_token(trained.opening[0])
+        opening = trained.tokenizer.backend.id_to_token(trained.opening[0])
         say(f"The file keeps the chat template's first token. To continue a text in llama.cpp, begin it with {opening}")
 
 
 def _add_stop_tokens(writer: gguf.GGUFWriter, trained: Trained) -> None:
     """A file has three places for them. The first is also what a template's `eos_token` means."""
-    backend = trained.tokenizer.backend
-    end = backend.token_to_id(special_tokens(trained)["eos_token"])
+    end = _role_id(trained, "eos_token")
     others = [token for token in all_stop_ids(trained) if token != end]
     writer.add_eos_token_id(end)
     writer.add_eot_token_id(others[0] if others else end)
     if len(others) > 1:
         writer.add_eom_token_id(others[1])
     if len(others) > 2:
-        left_out = ", ".join(map(backend.id_to_token, others[2:]))
+        left_out = ", ".join(str(trained.tokenizer.backend.id_to_token(token)) for token in others[2:])
         say(f"Warning: a GGUF file names three stop tokens at most, so llama.cpp may go on after {left_out}.")
+
+
+def _role_id(trained: Trained, role: str) -> int:
+    return trained.tokenizer.backend.get_vocab()[special_tokens(trained)[role]]
 
 
 def _splitting(described: dict[str, Any]) -> str:
