@@ -95,9 +95,9 @@ class TextDataModule(LightningDataModule):
     def valid_identity(self) -> str:
         return valid_identity(self.validation, self.seq_len)
 
-    def describe(self, steps: int) -> dict[str, str]:
-        """Lines for the opening summary of a run of `steps` steps."""
-        return describe_run(self.corpus, steps * self.global_batch_size)
+    def describe(self, steps: int, regularised: bool = False) -> dict[str, str]:
+        """Lines for the opening summary of a run of `steps` steps. A `regularised` one may repeat its text."""
+        return describe_run(self.corpus, steps * self.global_batch_size, regularised)
 
     def _place(self) -> tuple[int, int, bool]:
         """The rank, the number of ranks, and whether batches go to a GPU."""

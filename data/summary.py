@@ -24,7 +24,7 @@ NAMED_FILES = 5
 CONTROL = re.compile("[\0-\x08\x0b-\x1f\x7f-\x9f]")  # a text must not steer the terminal
 
 
-def describe_run(corpus: Corpus, sequences: int) -> dict[str, str]:
+def describe_run(corpus: Corpus, sequences: int, regularised: bool = False) -> dict[str, str]:
     """The opening lines of a run that takes that many sequences. It warns of a source read too often, or never."""
     sources, mixture, validation = corpus.splits()
     lines = {"tokenizer": f"{corpus.tokenizer_name}, {corpus.tokenizer.vocab_size:,} tokens"}
@@ -40,8 +40,9 @@ def describe_run(corpus: Corpus, sequences: int) -> dict[str, str]:
         lines["epochs" + suffix] = f"{epochs:.2f}" + (
             "" if store.manifest.finished else " of the part that was streamed"
         )
-        if epochs > MANY_EPOCHS:
-            lines["epochs" + suffix] += " (warning: the model may learn this text by heart. Add text, or set epochs=4)"
+        if epochs > MANY_EPOCHS and not regularised:
+            advice = "Use experiment=auto, which fits the run to the text, or set epochs=4"
+            lines["epochs" + suffix] += f" (warning: the model may learn this text by heart. {advice})"
         elif sequences and not rows:
             say(f"Warning: at its weight, {part.source.label} gives no sequence in a run of this length.")
     for name, held in validation.items():

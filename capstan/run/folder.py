@@ -171,7 +171,7 @@ class RunFolder:
         lines = {
             "run": str(self.path),
             "parameters": "{:,} ({:,} without lookup tables)".format(*count_parameters(module.decoder)),
-            **data.describe(steps),
+            **data.describe(steps, regularised=trainer.module.decoder.config.dropout > 0),
             "steps": f"{steps:,} of {sequences} x {length} tokens, {steps * sequences * length:,} in all",
             "devices": f"{trainer.world_size} x {device}, {micro_batches} micro-batch(es) a step, {dtype}, {compiled}",
             "optimizer": f"{module.optim.label} at {module.optim.lr:g}, {module.optim.describe(steps)}",

@@ -91,6 +91,7 @@ def peak_flops(device: torch.device, dtype: torch.dtype) -> float | None:
 
 def _measure(config: DecoderConfig, length: int) -> _Costs:
     config = without_adapters(config).portable()
+    config = replace(config, attention=replace(config.attention, output_gate=False))  # too small to count
     decoder = outline(config)
     outside_blocks = set(decoder.parameters()) - set(decoder.blocks.parameters())
     lookups = _tables(decoder) - {decoder.head_weight}
