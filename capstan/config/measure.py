@@ -74,7 +74,7 @@ def _source_bytes(source: Source, cache_dir: Path) -> float:
     if source.pretokenized:
         return 2 * (source.plain_size() or math.inf)  # two bytes stand for about four of text
     with writing_to(cache_dir):
-        memo = Memo(cache_dir, "bytes of text", source.key(cache_dir))
+        memo = Memo(cache_dir, "bytes of text", MUCH_BYTES, source.key(cache_dir))
     size = memo.read()
     if size is None:
         size = 0

@@ -2,18 +2,22 @@
 
 import json
 import math
+import multiprocessing
 import random
+from concurrent.futures import ProcessPoolExecutor
 from types import SimpleNamespace
 
 import pytest
 import torch
 
-from capstan.config import auto, compose, flatten, resolve
+from capstan.config import auto, compose, flatten, measure, resolve
 from capstan.config.choices import OPEN
 from capstan.config.measure import Machine
 from capstan.refusal import Refusal
 from data.corpus import Corpus
 from model import SettingError
+from tests.data.helpers import jsonl, prose
+from tests.data.stand_in_hub import StandInHub, point_client_at
 from train import train
 
 LAPTOP = Machine(torch.device("cpu"), "laptop", 1, 8e10, fast=False)
@@ -123,6 +127,30 @@ def test_too_little_text_is_refused(tmp_path, refused, text):
     (tmp_path / "a.txt").write_text(text)
     message = refused("prepare", "experiment=auto", f"data.path={tmp_path}/a.txt", f"cache_dir={tmp_path}/cache")
     assert "text" in message and len(message.splitlines()) <= 3
+
+
+def choose_on_a_laptop(much_bytes, *overrides):
+    measure.MUCH_BYTES = much_bytes
+    auto.measure_machine = lambda trainer: LAPTOP
+    return flatten(resolve(auto.with_choices(compose(["experiment=auto", *overrides]))))
+
+
+@pytest.mark.slow
+def test_a_hub_dataset_is_repeated_only_if_it_is_small(tmp_path):
+    files = {f"train-{seed}.jsonl": jsonl(prose(200, seed, longest=400)).encode() for seed in range(5)}
+    with StandInHub() as hub:
+        hub.publish("lab/corpus", files)
+        setup = hub.url, str(tmp_path / "hf")
+        with ProcessPoolExecutor(1, multiprocessing.get_context("spawn"), point_client_at, setup) as client:
+
+            def choose(much_bytes, minutes):
+                overrides = "data.path=lab/corpus", f"cache_dir={tmp_path}/cache", f"minutes={minutes}"
+                return client.submit(choose_on_a_laptop, much_bytes, *overrides).result()
+
+            endless, small, endless_again = choose(1e5, 0.02), choose(1e9, 30), choose(1e5, 0.02)
+        hub.shutdown()
+    assert endless["model.dropout"] == 0 < small["model.dropout"]
+    assert endless == endless_again
 
 
 def test_a_run_does_what_prepare_says_and_resumes_on_another_machine(tmp_path, capstan, capsys, monkeypatch):
