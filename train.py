@@ -29,18 +29,18 @@ def train(cfg: DictConfig, command: Sequence[str] = ()) -> float:
 
     # 1. Refuse what cannot work, before any download or compile.
     cfg = with_choices(cfg)  # those of experiment=auto
-    config = resolve(cfg)
+    config = resolve(cfg)  # plain values. `cfg` keeps each setting as it was written.
     steps, tokens = planned_length(config)
     hardware = choose_hardware(config["trainer"])
     optim = OptimConfig.from_dict(config["optim"])
     check_targets(optim, steps or 1)
     without_vocabulary = DecoderConfig.from_dict({**config["model"], "vocab_size": 1})
-    choose_paths(without_vocabulary, hardware.device, hardware.dtype)
+    choose_paths(without_vocabulary, hardware.device, hardware.dtype)  # only for its refusals
     loss = build_loss(config["loss"], hardware)
     check_objective(config)
 
     # 2. Find how the run begins: fresh, resumed, or from another run's weights.
-    timestamped = "${now:" in str(cfg._get_node("run_dir"))
+    timestamped = "${now:" in str(cfg._get_node("run_dir"))  # Hydra fills that in with the time
     start = find_start(config, steps, timestamped)
     start.run.notes += optim.notices()
     refuse_unknown_keys(cfg, also_known=start.record.get("config", ()))
@@ -53,18 +53,18 @@ def train(cfg: DictConfig, command: Sequence[str] = ()) -> float:
             start.check_length(steps)
         trainer = build_trainer(config, steps, hardware, start.run, command)
         objective = build_objective(config, loss, data.tokenizer, hardware, start.run)
-        model = DecoderConfig.from_dict({**config["model"], "vocab_size": data.tokenizer.vocab_size})
+        model_config = DecoderConfig.from_dict({**config["model"], "vocab_size": data.tokenizer.vocab_size})
 
         sharded = config["trainer"]["strategy"] == "fsdp2"
         auto_batch = config["data"]["batch_size"] == "auto"
-        memory = fit_batch(model, optim.name, data, hardware, sharded, auto_batch, config, objective)
+        memory = fit_batch(model_config, optim.name, data, hardware, sharded, auto_batch, config, objective)
         start.run.estimates["memory"] = memory
         data.prepare()
         start.check_data(data)
 
         # 4. Train.
         torch.manual_seed(config["seed"])
-        module = LanguageModel(Decoder(model), loss, optim, hardware.dtype, config["seed"], objective=objective)
+        module = LanguageModel(Decoder(model_config), loss, optim, hardware.dtype, config["seed"], objective=objective)
         start.initialize(module)
         return trainer.run(module, data)
 

@@ -1,5 +1,6 @@
 """A block: x += mixer(norm(x)), then x += mlp(norm(x)). The config names the layer in each of the two slots."""
 
+import inspect
 import math
 import zlib
 from collections.abc import Iterator
@@ -39,30 +40,35 @@ class Block(nn.Module):
         self.mlp = build_layer("model.mlp.layer", config, layer)
         self.dropout = config.dropout
 
-        # These two fold the norm's gain into their first matrix, and the dense MLP takes the residual sum too.
+        # Attention and the dense MLP have a faster call than other layers: each applies its norm's gain in its first
+        # matrix, and the dense MLP adds the residual in its last.
         self.attends = isinstance(self.attention, Attention)
         self.is_dense = isinstance(self.mlp, MLP)
 
     def forward(self, x: Tensor, context: Context, cache: KeyValueCache | None = None) -> tuple[Any, ...]:
         """The new x, attention's values if later blocks mix them in, and a `Report` from each of `other_layers`."""
         reports: list[Report] = []
-
-        values = None
-        if self.attends:
-            mixed, values = self.attention(self.attention_norm.factored(x), context, cache)
-        else:
-            mixed = self._run("attention", self.attention_norm(x), context, cache, reports)
-            if cache is not None:
-                cache.advance(x.shape[1])
+        mixed, values = self._mix(x, context, cache, reports)
         x = x + self._drop(mixed)
-
-        if not self.is_dense:
-            x = x + self._drop(self._run("mlp", self.mlp_norm(x), context, cache, reports))
-        elif self.dropout and self.training:
-            x = x + self._drop(self.mlp(self.mlp_norm.factored(x), residual=torch.zeros_like(x)))
-        else:
-            x = self.mlp(self.mlp_norm.factored(x), residual=x)
+        x = self._add_mlp(x, context, cache, reports)
         return x, values, *reports
+
+    def _mix(
+        self, x: Tensor, context: Context, cache: KeyValueCache | None, reports: list[Report]
+    ) -> tuple[Tensor, Tensor | None]:
+        if self.attends:
+            return self.attention(self.attention_norm.factored(x), context, cache)
+        if cache is not None:
+            cache.advance(x.shape[1])
+        return self._run("attention", self.attention_norm(x), context, cache, reports), None
+
+    def _add_mlp(self, x: Tensor, context: Context, cache: KeyValueCache | None, reports: list[Report]) -> Tensor:
+        if not self.is_dense:
+            return x + self._drop(self._run("mlp", self.mlp_norm(x), context, cache, reports))
+        normed = self.mlp_norm.factored(x)
+        if self.dropout and self.training:  # dropout must spare the residual, so the MLP cannot add it
+            return x + self._drop(self.mlp(normed, residual=torch.zeros_like(x)))
+        return self.mlp(normed, residual=x)
 
     @property
     def compilable(self) -> bool:
@@ -130,7 +136,12 @@ def build_layer(key: str, config: DecoderConfig, layer: int, **for_attention: An
     if issubclass(target.func, Attention | MLP):  # type: ignore[arg-type]
         offered |= {"config": config, **for_attention}
     with drawing_for(f"{key} {layer}", config):
-        return build(key, target, **offered)
+        built = build(key, target, **offered)
+    try:
+        inspect.signature(built.forward).bind("x", "context")
+    except TypeError:
+        raise SettingError(f"{key}: {type(built).__name__}.forward must take (self, x, context).") from None
+    return built
 
 
 @contextmanager

@@ -34,8 +34,9 @@ class Decoder(nn.Module):
         nn.init.normal_(self.embedding.weight, std=config.init_std)
         self.blocks = nn.ModuleList()
         for layer in range(config.layers):
-            is_first = not self.has_attention
-            self.blocks.append(Block(config, is_first, config.attention.value_embedding(layer), layer))
+            table = config.attention.value_embedding(layer)
+            no_attention_yet = not any(map(attends, self.blocks))
+            self.blocks.append(Block(config, is_first=no_attention_yet, table=table, layer=layer))
         self.norm = RMSNorm(config.width, config.norm.eps)
         self.head: Linear | None = None
         if not config.tie_embeddings:
@@ -69,6 +70,7 @@ class Decoder(nn.Module):
             document_ids = tokens.new_ones(len(tokens), cached + tokens.shape[1])
         backend = self.reference if caches else self.backend
 
+        # A context holds what a block needs beside x, such as the mask. The handover adds what differs by layer.
         x, first_context = self.embed(tokens, document_ids, alone, backend, column)
         contexts = self._contexts(first_context, tokens, document_ids, alone, column)
         handover = Handover(self.config, tokens, self.mask(document_ids, alone), caches[0] if caches else None, column)
@@ -84,9 +86,8 @@ class Decoder(nn.Module):
         if self._reports is not None:
             self._reports.append(reports)
 
-        if caches and self.config.compile:
-            return self.norm.forward(x)
-        return self.norm(x)
+        norm = self._uncompiled(self.norm) if caches else self.norm
+        return norm(x)
 
     def logits(self, states: Tensor) -> Tensor:
         """Over the padded vocabulary, as the loss sees them. Its fast backends never build them all."""
@@ -135,11 +136,15 @@ class Decoder(nn.Module):
 
     def _run_block(self, block: nn.Module, x: Tensor, context: Context, cache: KeyValueCache | None) -> tuple[Any, ...]:
         if cache is not None:
-            uncompiled = block.forward if self.config.compile else block  # a cache's shapes change at every step
-            return uncompiled(x, context, cache)
-        if self.config.activation_checkpointing and torch.is_grad_enabled():
+            return self._uncompiled(block)(x, context, cache)
+        recompute = self.config.activation_checkpointing and getattr(block, "recomputable", True)
+        if recompute and torch.is_grad_enabled():
             return checkpoint(block, x, context, use_reentrant=False)
         return block(x, context)
+
+    def _uncompiled(self, part: nn.Module) -> Callable[..., Any]:
+        """For generation, where shapes change at every step. Calling `forward` skips the compiled code."""
+        return part.forward if self.config.compile else part
 
     @contextmanager
     def reporting(self) -> Iterator[list[list[Report]]]:
@@ -171,14 +176,15 @@ class Decoder(nn.Module):
     def has_other_layers(self) -> bool:
         return any(map(other_layers, self.blocks))
 
-    def prepare(self, device: torch.device | str, dtype: torch.dtype, strict: bool = True) -> Any:
+    def prepare(self, device: torch.device | str, dtype: torch.dtype, strict: bool = True, seq_len: int = 64) -> Any:
         """Compute in `dtype`, residual stream included, on the backends that the config asks of `device`.
 
         Returns the `Paths` taken. Without `strict`, a backend that the config names gives way as `auto` does.
+        Layers other than attention and the dense MLP are checked for causality on sequences of `seq_len`.
         """
         from model.backends.paths import prepare
 
-        return prepare(self, torch.device(device), dtype, strict)
+        return prepare(self, torch.device(device), dtype, strict, seq_len)
 
 
 def plain_decoder(config: DecoderConfig, weights: Mapping[str, Tensor]) -> Decoder:
@@ -186,7 +192,7 @@ def plain_decoder(config: DecoderConfig, weights: Mapping[str, Tensor]) -> Decod
     weights = merge_adapters(weights, config)
     config = without_adapters(config).portable()
     decoder = outline(config)
-    if _holds_more_than_weights(decoder):  # those tensors have to be computed
+    if _may_hold_more_than_weights(decoder):  # those tensors have to be computed
         with torch.random.fork_rng(devices=[]):
             decoder = Decoder(config)
     decoder.load_state_dict(weights, assign=True)
@@ -203,8 +209,8 @@ def outline(config: DecoderConfig) -> Decoder:
             return Decoder(config)
 
 
-def _holds_more_than_weights(decoder: Decoder) -> bool:
+def _may_hold_more_than_weights(decoder: Decoder) -> bool:
     if decoder.has_other_layers:  # they may keep tensors anywhere
-        return decoder.head_weight.is_meta
+        return True
     attributes = [value for part in decoder.modules() for value in vars(part).values()]
     return any(isinstance(value, Tensor) for value in (*attributes, *decoder.buffers()))

@@ -95,17 +95,30 @@ def run_layer(layer: nn.Module, x: Tensor, context: Context, state: State | None
         output = layer(x, context) if state is None else layer(x, context, state=state)
     if not isinstance(output, Output):
         output = Output(output)
-    if not isinstance(output.value, Tensor) or output.value.shape != x.shape:
-        raise SettingError(
-            f"{type(layer).__name__}.forward must return a tensor of its input's shape, [batch, length, width], "
-            "or an Output that holds one."
-        )
+    _check(output, x, type(layer).__name__)
     value = output.value.to(x.dtype)
     if torch.is_grad_enabled():
         value = value + _zero_from_every_weight(layer)
     return Output(value, output.losses, output.metrics)
 
 
+def _check(output: Output, x: Tensor, layer: str) -> None:
+    if not isinstance(output.value, Tensor):
+        raise SettingError(f"{layer}.forward must return a tensor or an Output, not a {type(output.value).__name__}.")
+    if output.value.shape != x.shape:
+        raise SettingError(
+            f"{layer}.forward must keep the shape [batch, length, width]. "
+            f"It got {list(x.shape)}, and returned {list(output.value.shape)}."
+        )
+    for name, figure in (*output.losses.items(), *output.metrics.items()):
+        if isinstance(figure, Tensor) and figure.numel() != 1:
+            raise SettingError(
+                f"{layer}.forward gave {name} the shape {list(figure.shape)}. "
+                "A loss or a metric is one number: use context.mean(...)."
+            )
+
+
 def _zero_from_every_weight(layer: nn.Module) -> Tensor | int:
     """Gives a weight that no token used a gradient of 0. DDP and FSDP2 would wait for it otherwise."""
-    return sum(weight.flatten()[:0].sum() for weight in layer.parameters() if weight.requires_grad)
+    empty_slices = [weight.flatten()[:0] for weight in layer.parameters() if weight.requires_grad]
+    return sum(empty.sum() for empty in empty_slices)

@@ -88,12 +88,12 @@ class LanguageModel(LightningModule):
         if not self.sharded:
             self.to(device)
 
-        paths = self.decoder.prepare(device, dtype)
+        # Only other layers need the length, and a subclass's `prepare` may not take it.
+        seq_len = getattr(self.trainer.datamodule, "seq_len", 64)  # type: ignore[attr-defined]
+        paths = self.decoder.prepare(device, dtype, **({"seq_len": seq_len} if self.decoder.has_other_layers else {}))
         self.paths = paths.describe()
         self.paths["loss"] = self.loss.prepare(device, dtype, self.decoder)
-        self.objective.to(device)
-        if hasattr(self.objective, "prepare"):
-            self.paths["objective"] = self.objective.prepare(device, dtype)  # type: ignore[operator]
+        self._prepare_objective(device)
         if self.sharded:  # only now, since the backends' trials copy whole modules
             shard(self.decoder, self.device_mesh["data_parallel"])  # type: ignore[index]
             self.paths["sharding"] = "fsdp2"
@@ -109,6 +109,14 @@ class LanguageModel(LightningModule):
             self.paths["step"] = "cuda graph"
         self._token_divisor = torch.ones((), device=device)
         self.guard = GradientGuard(self.optim.grad_clip, self.optim.spike_factor, dtype == torch.float16, device)
+
+    def _prepare_objective(self, device: torch.device) -> None:
+        objective: Any = self.objective.to(device)
+        if hasattr(objective, "prepare"):
+            self.paths["objective"] = objective.prepare(device, self.compute_dtype)
+        untrained = [name for name, weight in objective.named_parameters() if weight.requires_grad]
+        if untrained:
+            self.paths["not trained"] = f"the objective's {', '.join(untrained)}. Put what must learn in a layer."
 
     def _prepare_tables(self, device: torch.device) -> None:
         data = self.trainer.datamodule  # type: ignore[attr-defined]
@@ -170,6 +178,7 @@ class LanguageModel(LightningModule):
         norm, divisor, skip = self.guard(list(self.optimizer.gradients().values()))
         self.optimizers().step(divisor=divisor, skip=skip)  # type: ignore[union-attr, call-overload]
         self.optimizer.zero_grad(set_to_none=True)
+        self._share_buffers()
         self._log_step(figures, norm)
 
     def _accumulate_gradients(self, batch: dict[str, Any]) -> Tensor:
@@ -227,6 +236,12 @@ class LanguageModel(LightningModule):
         if isinstance(strategy, ParallelStrategy) and not is_last:
             return strategy.block_backward_sync()
         return nullcontext()
+
+    def _share_buffers(self) -> None:
+        """A layer may update its buffers from its rank's tokens. All go on from rank 0's, which a checkpoint holds."""
+        if self.trainer.world_size > 1 and self.decoder.has_other_layers:
+            for buffer in self.decoder.buffers():
+                dist.broadcast(buffer, src=0)
 
     def _sum_over_ranks(self, values: Tensor) -> Tensor:
         if self.trainer.world_size > 1:

@@ -117,10 +117,10 @@ def bind(key: str, settings: Mapping[str, Any], known: Mapping[str, Any] | None 
         found = known[target] if known and target in known else _import(target)
         return partial(found, **arguments)
     except (ImportError, AttributeError, ValueError, TypeError) as error:
-        raise SettingError(
-            f"{key}._target_={target} cannot be imported: {error}\n"
-            "Name it as module.Name, with the module's folder on PYTHONPATH."
-        ) from None
+        advice = "Name it as module.Name, with the module's folder on PYTHONPATH."
+        if isinstance(error, AttributeError):
+            advice = "Check how the name is spelled."
+        raise SettingError(f"{key}._target_={target} cannot be imported: {error}\n{advice}") from None
 
 
 def _import(target: str) -> Any:

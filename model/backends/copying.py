@@ -4,6 +4,7 @@ import copy
 from collections.abc import Callable, Mapping
 from typing import Any, TypeVar
 
+import torch
 from torch import Tensor, nn
 from torch.overrides import TorchFunctionMode
 
@@ -21,6 +22,22 @@ def independent_copy(module: Module) -> Module:
     """The same with weights and buffers of its own."""
     own = {id(tensor): copy.deepcopy(tensor) for tensor in (*module.parameters(), *module.buffers())}
     return sharing_copy(module, own)
+
+
+class SavedBuffers:
+    """A layer may update its buffers as it runs, and two passes compare only if they start from the same values."""
+
+    def __init__(self, module: nn.Module) -> None:
+        self.module = module
+        self.values = {name: buffer.clone() for name, buffer in module.named_buffers()}
+
+    def have_changed(self) -> bool:
+        return not all(torch.equal(self.module.get_buffer(name), value) for name, value in self.values.items())
+
+    def restore(self) -> None:
+        for name, value in self.values.items():
+            owner, _, attribute = name.rpartition(".")
+            setattr(self.module.get_submodule(owner), attribute, value.clone())
 
 
 class _ShareTensors(TorchFunctionMode):

@@ -14,13 +14,15 @@ from torch import Tensor, nn
 
 from model.backends.choice import Choice, settle
 from model.backends.compiling import trace_whole
-from model.backends.copying import independent_copy, sharing_copy
+from model.backends.copying import SavedBuffers, independent_copy, sharing_copy
 from model.backends.proof import compare, in_brief, results, scramble, seeded, trial, waits_for_gpu
-from model.block import attends, other_layers
+from model.block import other_layers
 from model.checks.miniature import CPU, DOCUMENT_IDS, NoMiniature, is_left_out, layer_context, miniature
 from model.checks.soundness import leak_in
 from model.decoder import Decoder
 from model.layer import run_layer
+
+_ADVICE = "A token may read only the `context.positions` tokens before it: see docs/layers.md"
 
 
 @dataclass
@@ -30,37 +32,43 @@ class LayerPaths:
     capturable: bool = True  # in a CUDA graph
 
 
-def prepare_layers(decoder: Decoder, device: torch.device, dtype: torch.dtype) -> LayerPaths:
+def prepare_layers(decoder: Decoder, device: torch.device, dtype: torch.dtype, seq_len: int) -> LayerPaths:
     paths = LayerPaths()
     if not decoder.has_other_layers:
         return paths
     config = decoder.config
     left_out = _left_out_of_the_miniature(decoder)
     places: dict[str, dict[str, list[int]]] = defaultdict(lambda: defaultdict(list))  # by name and description
-    obstacles: dict[str, str | None] = {}
+    obstacles: dict[str, str | None] = {}  # to compiling. Layers that are alike share one trial.
 
     for number, block in enumerate(decoder.blocks):
         for key, layer in other_layers(block).items():
-            name = str(config.slots(number)[key]["_target_"])
+            settings = config.slots(number)[key]
+            name = str(settings["_target_"])
             with seeded(device), torch.inference_mode(False), torch.enable_grad():
                 tried = _Tried(layer, config.width, device, dtype)
                 notes = [tried.prepare()]
-                leak = leak_in(tried.copy, tried.x)
-                likeness = repr((config.slots(number)[key], notes))
+                leak = leak_in(tried.copy, (seq_len, config.width), device, dtype)
+                updates_buffers = tried.updates_buffers()
+                likeness = repr((settings, notes))
                 if likeness not in obstacles and (config.compile or config.cuda_graph is True):
                     obstacles[likeness] = tried.obstacle_to_compiling()
 
             if leak and not paths.warning:
-                paths.warning = f"{leak} ({name} in layer {number})"
+                paths.warning = f"{leak} ({name} in layer {number}). {_ADVICE}"
             if obstacles.get(likeness):
                 vars(layer)["compilable"] = False
                 paths.capturable = False
                 notes.append(f"its blocks are not compiled, and no CUDA graph is used, since {obstacles[likeness]}")
             elif config.compile:
                 notes[0] += " (compiled)"
+            if updates_buffers:  # recomputing a block, or recording a graph, runs it twice
+                vars(block)["recomputable"] = False
+                paths.capturable = False
+                notes.append("it updates its buffers, so it gets no CUDA graph and no activation checkpointing")
             if (number, key) in left_out:
                 notes.append("its narrow copy does not run on the CPU, so the fingerprint and the cache leave it out")
-            if key == "model.mixer" and not attends(block) and config.attention.value_embedding(number):
+            if key == "model.mixer" and config.attention.value_embedding(number):
                 notes.append("it takes no value embedding")
             places[name]["; ".join(notes)].append(number)
 
@@ -76,7 +84,7 @@ class _Tried:
         self.layer: Any = layer
         self.device = device
         self.dtype = dtype
-        self.copy: Any = independent_copy(layer).to(device).train()
+        self.copy: Any = independent_copy(layer).to(device)
         self.x = torch.randn(2, DOCUMENT_IDS.shape[1], width, device=device).to(dtype).requires_grad_()
         self.inputs = {"the input": self.x, **scramble(self.copy, 1.0)}
         self.context = layer_context(DOCUMENT_IDS.to(device).expand(2, -1).contiguous())
@@ -88,7 +96,9 @@ class _Tried:
         """Let the layer take its own backend, if it has one that computes what the layer does without."""
         if not hasattr(self.layer, "prepare"):
             return "torch"
+        buffers = SavedBuffers(self.copy)
         plain = results(lambda: self.run(self.copy), self.inputs)
+        buffers.restore()
         prepared = sharing_copy(self.copy)
 
         def switch(name: str) -> None:
@@ -102,6 +112,12 @@ class _Tried:
             return f"torch; {settled.left}"
         self.copy = prepared
         return self.layer.prepare(self.device, self.dtype)
+
+    def updates_buffers(self) -> bool:
+        buffers = SavedBuffers(self.copy)
+        if buffers.values:
+            self.run(self.copy)
+        return buffers.have_changed()
 
     def obstacle_to_compiling(self) -> str | None:
         """Compiled code and a CUDA graph repeat what the layer did once, whatever its Python would do the next time."""

@@ -71,7 +71,7 @@ def choose_paths(config: DecoderConfig, device: torch.device, dtype: torch.dtype
     return _paths(config, device, dtype, {op: Settled(choice.name) for op, choice in choices.items()})
 
 
-def prepare(decoder: Decoder, device: torch.device, dtype: torch.dtype, strict: bool) -> Paths:
+def prepare(decoder: Decoder, device: torch.device, dtype: torch.dtype, strict: bool, seq_len: int = 64) -> Paths:
     """See `Decoder.prepare`."""
     config = decoder.config
     _check_device(config, device, dtype)
@@ -108,7 +108,7 @@ def prepare(decoder: Decoder, device: torch.device, dtype: torch.dtype, strict: 
     settled["mlp"] = settle("mlp", choices["mlp"], partial(switch_all, MLP), "torch", strict)
     if device.type == "cuda" and config.mlp.backend == "auto" and config.mlp.activation != "situ_glu":
         settled["mlp"] = settled["mlp"]._replace(left="the kernels compute only situ_glu")
-    layers = prepare_layers(decoder, device, dtype)
+    layers = prepare_layers(decoder, device, dtype, seq_len)
 
     decoder.compute_dtype = dtype
     if config.compile:

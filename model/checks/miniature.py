@@ -14,6 +14,7 @@ from torch import Tensor, nn
 
 from model.attention.context import with_documents
 from model.attention.mask import Mask
+from model.backends.copying import SavedBuffers
 from model.backends.proof import compare, in_brief, results, telling_size, trial
 from model.block import other_layers
 from model.config import DecoderConfig
@@ -61,8 +62,10 @@ def prove_same(decoder: Decoder, config: DecoderConfig, switch: Callable[[Decode
     """Raise Mismatch unless a miniature trains alike after `switch(it, True)` and after `switch(it, False)`."""
     with trial(CPU), CPU:
         small = miniature(type(decoder), config).train().requires_grad_()
+        buffers = SavedBuffers(small)
         sides = []
         for fast in (True, False):
+            buffers.restore()
             switch(small, fast)
             sides.append(results(lambda: small(TOKENS, DOCUMENT_IDS), dict(small.named_parameters())))
         compare(sides[0], sides[1], 1e-4)
@@ -97,7 +100,7 @@ def _within_the_text(limit: Any) -> Any:
 
 def _built_and_run(kind: type[Decoder], config: DecoderConfig) -> Decoder:
     try:
-        decoder = kind(config).double()
+        decoder = kind(config).double().eval()  # in training mode, a layer may update its buffers
         for block in decoder.blocks:
             for layer in other_layers(block).values():
                 _fit_to_the_cpu(layer, config.width)

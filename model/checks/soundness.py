@@ -9,7 +9,8 @@ import torch
 from torch import Tensor, nn
 
 from model.attention.cache import FixedCache, KeyValueCache
-from model.backends.proof import errors, seeded
+from model.backends.copying import SavedBuffers
+from model.backends.proof import seeded
 from model.block import other_layers
 from model.checks.miniature import CPU, DOCUMENT_IDS, TOKENS, NoMiniature, is_left_out, layer_context, miniature
 from model.decoder import Decoder
@@ -20,7 +21,8 @@ SEES_LATER_TOKENS = "the model sees later tokens, and so some of its targets"
 SEES_OTHER_TEXTS = "a text's scores depend on its place in the sequence, or on its neighbours"
 
 _TEXT = DOCUMENT_IDS[0] == 2  # the longest of the three documents
-_LATER = torch.arange(len(_TEXT), device=CPU) >= 7  # from that text's third token on
+_CUTS = torch.tensor([7, 13, 20, 27, 34, 43, 50, 57], device=CPU)  # each row's tokens are changed from here on
+_TRIED_TOKENS = 16384  # about this many, in the trial of one layer
 
 
 class Findings(NamedTuple):
@@ -39,8 +41,7 @@ def examine(decoder: Decoder) -> Findings:
                     "The model depends on random numbers that a checkpoint would not hold.\n"
                     "Keep them in a parameter or a persistent buffer, and draw none in eval mode."
                 )
-            other_ending = small(TOKENS + _LATER, DOCUMENT_IDS, alone=True)
-            if not _same(other_ending[:, ~_LATER], states[:, ~_LATER]):
+            if _sees_later_tokens(small):
                 return Findings(SEES_LATER_TOKENS)
             if not _same(small(TOKENS[:, _TEXT], alone=True), states[:, _TEXT]):
                 return Findings(SEES_OTHER_TEXTS)
@@ -49,29 +50,49 @@ def examine(decoder: Decoder) -> Findings:
     return Findings()
 
 
+def _sees_later_tokens(small: Decoder) -> bool:
+    is_later = torch.arange(TOKENS.shape[1]) >= _CUTS[:, None]
+    tokens, ids = TOKENS.expand_as(is_later), DOCUMENT_IDS.expand_as(is_later)
+    states = small(tokens, ids, alone=True)
+    with_other_endings = small(tokens + is_later, ids, alone=True)
+    return not _same(with_other_endings[~is_later], states[~is_later])
+
+
 def doubts(decoder: Decoder) -> str:
     """Why this model's losses do not mean what they usually do, or nothing."""
     return examine(decoder).warning
 
 
 @torch.no_grad()
-def leak_in(layer: nn.Module, x: Tensor) -> str:
-    """The same for one layer as it trains, on its own device and backend. `x` is [2, 64, width]."""
-    device = x.device
-    context = layer_context(DOCUMENT_IDS.to(device).expand(2, -1))
-    tolerance = 0.005 if x.dtype.itemsize > 2 else 0.02  # the unchanged tokens may round another way
+def leak_in(layer: nn.Module, shape: tuple[int, int], device: torch.device, dtype: torch.dtype) -> str:
+    """The same for one layer as it runs: in its mode, on its device and backend, with sequences of [length, width]."""
+    length, width = shape
+    rows = min(max(_TRIED_TOKENS // length, 2), 16)
+    columns = torch.arange(length, device=device)
+    ids = torch.ones(rows, length, dtype=torch.int32, device=device)
+    ids[0] = 1 + (columns >= length // 9) + (columns >= length - length // 5)  # three documents
+    x = torch.randn(rows, length, width, device=device).to(dtype)
+    context, buffers = layer_context(ids), SavedBuffers(layer)
 
-    def first_row(x: Tensor, read: Tensor) -> dict[str, Tensor]:
+    def output(x: Tensor) -> Tensor:
+        buffers.restore()
         with seeded(device):  # for the same dropout
-            return {"output": run_layer(layer, x, context).value[0, read.to(device)]}
+            return run_layer(layer, x, context).value.float()
 
-    for warning, kept in ((SEES_LATER_TOKENS, ~_LATER), (SEES_OTHER_TEXTS, _TEXT)):
-        changed = 3 * torch.randn_like(x)
-        changed[0, kept] = x[0, kept]
-        if warning == SEES_LATER_TOKENS:
-            changed[1] = x[1]
-        if errors(first_row(changed, kept), first_row(x, kept))["output"] > tolerance:
-            return warning
+    before = output(x)
+    # Tokens that are not reached may still round another way. The miniature finds fainter leaks.
+    tolerance = (0.02 if dtype.itemsize > 2 else 0.1) * before.norm(dim=-1).mean()
+
+    def is_reached(kept: Tensor) -> bool:
+        """Whether a change of all other tokens changes the output at one of those that are `kept`."""
+        after = output(torch.where(kept[..., None], x, 3 * torch.randn_like(x)))
+        return bool(((after - before).norm(dim=-1)[kept] > tolerance).any())
+
+    cuts = torch.linspace(length / 13, length - 2, rows, device=device)  # uneven, so as to miss the edges of chunks
+    if is_reached(columns <= cuts[:, None]):
+        return SEES_LATER_TOKENS
+    if is_reached(ids == 2):
+        return SEES_OTHER_TEXTS
     return ""
 
 

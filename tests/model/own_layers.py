@@ -88,6 +88,41 @@ class Peek(nn.Module):
         return self.out(x.roll(-1, 1) if self.peeks and (self.training or self.in_eval) else x)
 
 
+class LatePeek(Peek):
+    def __init__(self, width, start):
+        super().__init__(width, 0)
+        self.start = start
+
+    def forward(self, x, context):
+        return self.out(torch.where(context.positions[..., None] >= self.start, x.roll(-1, 1), x))
+
+
+class Tracking(nn.Module):
+    """It subtracts a running mean, which it updates afterwards."""
+
+    def __init__(self, width):
+        super().__init__()
+        self.out = nn.Linear(width, width)
+        self.register_buffer("mean", torch.zeros(width))
+        self.register_buffer("calls", torch.zeros(()))
+
+    def forward(self, x, context):
+        y = self.out(x - self.mean)
+        if self.training:
+            self.mean += 2 * x.detach()[0, 1]
+            self.calls += 1
+        return y
+
+
+class Mistaken(Peek):
+    def __init__(self, width, mistake):
+        super().__init__(width, 0)
+        self.mistake = mistake
+
+    def forward(self, x, context):
+        return {"shape": x[..., :3], "pair": (x, x), "loss": Output(x, {"size": x.mean(-1)})}[self.mistake]
+
+
 class OnlyInHalf(Peek):
     """Stands in for a kernel that no copy on the CPU can run."""
 

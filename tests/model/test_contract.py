@@ -8,6 +8,7 @@ from model import Decoder, DecoderConfig, SettingError, choose_paths
 from model.checks.fingerprint import fingerprint, same_function, training_fingerprint
 from model.checks.flops import training_flops
 from model.checks.probe import probe
+from model.checks.soundness import doubts
 from model.generation.generator import Generator, Sampling
 from model.mlp.layer import MLP
 from tests.model import own_layers
@@ -48,6 +49,31 @@ def test_an_edit_that_leaks_in_the_last_layer_is_warned_of():
             self.blocks[-1].mlp.register_forward_hook(lambda module, inputs, out: out + 0.01 * out.roll(-1, 1))
 
     assert "sees later tokens" in Edited(config(layers=12)).prepare(CPU, torch.float32).warning
+
+
+@pytest.mark.parametrize("start", [16, 70, 200])
+def test_a_leak_that_begins_late_in_a_text_is_warned_of(start):
+    decoder = Decoder(config(2, 8, mixer=named("LatePeek", start=start)))
+    assert "sees later tokens" in decoder.prepare(CPU, torch.float32, seq_len=256).warning
+    assert bool(doubts(decoder)) == (start < 48)  # the miniature's longest text
+
+
+def test_a_layer_that_updates_its_buffers_passes_the_trials_and_runs_once_a_pass():
+    decoder = Decoder(config(mlp={"layer": [named("Tracking"), "dense"]}, activation_checkpointing=True))
+    paths = decoder.prepare(CPU, torch.float32)
+    assert not paths.warning and not paths.left and "updates its buffers" in str(paths.notes)
+    decoder(TOKENS, IDS).sum().backward()
+    assert decoder.blocks[0].mlp.calls == 1
+
+
+@pytest.mark.parametrize(
+    ("mistake", "words"),
+    [("shape", r"It got \[\d+, 64, 16\], and returned \[\d+, 64, 3\]"), ("pair", "not a tuple"), ("loss", "gave size")],
+)
+def test_a_wrong_output_is_explained(mistake, words):
+    assert training_fingerprint(config(mixer=named("Mistaken", mistake=mistake)))  # a run records that first
+    with pytest.raises(SettingError, match=f"Mistaken.forward .*{words}"):
+        opening_lines(mixer=named("Mistaken", mistake=mistake))
 
 
 def test_a_leak_in_training_alone_is_warned_of():
@@ -143,6 +169,8 @@ def test_a_layers_own_backend_must_prove_itself(factor, words):
         ({"mixer": {"taps": 3}}, "needs a _target_"),
         ({"mixer": {"_target_": "absent.Layer"}}, "cannot be imported"),
         ({"mixer": {"_target_": "os.getcwd"}}, "subclass of torch.nn.Module"),
+        ({"mixer": {"_target_": "torch.nn.Identity"}}, "forward must take .self, x, context."),
+        ({"mixer": named("Konv")}, "spelled"),
         ({"mixer": {"_target_": "dense"}}, "other slot"),
         ({"mixer": named("Conv", tap=3)}, "does not fit the arguments of Conv"),
         ({"mixer": named("NeedsGPU")}, "needs a CUDA GPU"),

@@ -89,6 +89,16 @@ def test_extra_losses_train_and_do_not_depend_on_how_a_step_is_split(runner):
     assert torch.equal(weights(whole)[idle], weights(without)[idle])
 
 
+@pytest.mark.parametrize("strategy", ["ddp", pytest.param("fsdp2", marks=pytest.mark.slow)])
+def test_two_ranks_resume_exactly_with_a_layer_that_updates_its_buffers(strategy, runner):
+    layer = f"model.mlp.layer={{_target_:{MODULE}.Tracking}}"
+    settings = (layer, *SHORT, "trainer.devices=2", f"trainer.strategy={strategy}", "data.batch_size=2")
+    runner.start("unbroken", *settings).finish()
+    runner.start("stopped", *settings, meddle("SendSignal", step=2, number=15)).finish(128 + signal.SIGTERM)
+    runner.start("stopped", *settings, "resume=auto").finish()
+    assert_identical(runner.folder / "stopped", runner.folder / "unbroken")
+
+
 def test_an_untrusted_layer_is_not_imported(runner, capsys, monkeypatch):
     source = "import os\nfrom tests.model.own_layers import Conv\nos.environ['STRANGER'] = 'imported'\n"
     (runner.folder / "stranger.py").write_text(source)
