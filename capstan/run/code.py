@@ -74,7 +74,7 @@ def require_trusted_targets(targets: Iterable[str], trust: str | Sequence[str] |
         modules = dict.fromkeys([*trusted, *map(_module_of, strangers)])
         advice = f"trust={next(iter(modules))}" if len(modules) == 1 else f"'trust=[{','.join(modules)}]'"
         raise Refusal(
-            f"This checkpoint was trained with {', '.join(map(repr, strangers))}, and importing that would run its "
+            f"This checkpoint names the class {', '.join(map(repr, strangers))}, and importing that would run its "
             f"code.\nIf you trust it, put its folder on PYTHONPATH and add {advice}"
         )
     for target in targets:
