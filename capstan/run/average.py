@@ -7,6 +7,7 @@ from torch import Tensor
 
 from capstan.refusal import say
 from capstan.run.base import RunCallback, require
+from model.backends.private import lerp_each
 from model.backends.sharding import gather, local, own_rows
 from model.settings import Rule
 
@@ -52,7 +53,7 @@ class WeightAverage(RunCallback):
 
     @torch.no_grad()
     def on_train_batch_end(self, trainer: Any, pl_module: Any, outputs: Any, batch: Any, batch_idx: int) -> None:
-        torch._foreach_lerp_(self._others, self._rows(), 1 / max(1, self.span * trainer.global_step))
+        lerp_each(self._others, self._rows(), 1 / max(1, self.span * trainer.global_step))
 
     def on_validation_start(self, trainer: Any, pl_module: Any) -> None:
         self.put_in_use()

@@ -27,6 +27,11 @@ def divide_each(tensors: Sequence[Tensor], divisor: Tensor) -> None:
     torch._foreach_div_(list(tensors), divisor)
 
 
+def lerp_each(tensors: Sequence[Tensor], targets: Sequence[Tensor], share: float) -> None:
+    """`tensor += share * (target - tensor)` for each pair."""
+    torch._foreach_lerp_(list(tensors), list(targets), share)
+
+
 def scaled_product(a: Tensor, b: Tensor, a_unit: Tensor, b_unit: Tensor, dtype: torch.dtype, fast: bool) -> Tensor:
     """(a * a_unit) @ (b * b_unit) of fp8 matrices. `fast` sums in less than fp32."""
     return torch._scaled_mm(a, b, a_unit, b_unit, out_dtype=dtype, use_fast_accum=fast)
