@@ -98,7 +98,8 @@ class Throughput(RunCallback):
     def _seconds_per_step(self) -> float:
         if self._steady.steps:
             return self._steady.seconds / self._steady.steps
-        return statistics.median_low(self._first_seconds or [0.0])  # the first two may compile
+        later_half = self._first_seconds[len(self._first_seconds) // 2 :]  # the first two may compile
+        return statistics.median_low(later_half or [0.0])
 
     def complete_row(self, trainer: RunTrainer, row: Row) -> None:
         span = self._count_up_to(row["step"])

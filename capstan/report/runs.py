@@ -61,12 +61,17 @@ class Run:
 
     def figure(self, key: str) -> float | None:
         """None if the run has not logged it. A run logs null for NaN."""
-        names = ("perf/mean_tokens_per_s", "perf/tokens_per_s") if key == "tokens/s" else (key,)
-        for name in names:
-            if name in self.summary:
-                value = self.summary[name]
-                return value if isinstance(value, int | float) else math.nan
-        return None
+        if key == "tokens/s":
+            return self.figure("perf/mean_tokens_per_s") or self._early_speed()
+        if key not in self.summary:
+            return None
+        value = self.summary[key]
+        return value if isinstance(value, int | float) else math.nan
+
+    def _early_speed(self) -> float | None:
+        """Before there is a mean. It goes by the training time, as the costs beside a verdict do."""
+        tokens, seconds = self.figure("tokens"), self.figure("perf/train_seconds")
+        return tokens / seconds if tokens and seconds else None
 
     def curve(self, x: str, y: str) -> tuple[np.ndarray, np.ndarray]:
         """Two columns of its log, where both have a number."""

@@ -197,6 +197,14 @@ def test_costs_and_what_a_gain_is_worth(sweep, report):
     assert "unequal: it had 2.00x the tokens and 2.00x the training time" in text
 
 
+def test_a_short_runs_speed_in_the_table_agrees_with_its_time_a_step(sweep, report, capstan, tmp_path):
+    sweep("base", (0,), **{"perf/tokens_per_s": 90})
+    sweep("idea", (0.1,), {"optim.lr": 1}, **{"perf/tokens_per_s": 90, "perf/train_seconds": 12.5})
+    base, idea = json.loads(capstan("report", f"runs={tmp_path}", "format=json").out)
+    ratios = report(BASE)[0]["optim.lr=1"]["ratios"]
+    assert base["tokens/s"] / idea["tokens/s"] == ratios["step_time"] == 1.25
+
+
 @pytest.mark.parametrize(
     "edit",
     [{"training_fingerprint": [2.0]}, {"training_source": {"losses/": "new"}}, {"edited_at_steps": [10]}],
