@@ -12,7 +12,7 @@ from capstan.config import run_length
 from capstan.config.scaled import at_depth
 from capstan.refusal import Refusal
 from capstan.report.fit import COVERED, Fit, bounds, fit
-from capstan.report.runs import Run, differing_settings, label, same_model, same_training
+from capstan.report.runs import Run, differing_settings, label, same_code
 
 LEAST_DEPTHS = 3  # the law has three numbers
 FREE = ("depth", "data.batch_size")  # within a ladder
@@ -54,7 +54,7 @@ def find_ladders(runs: Sequence[Run], predicting: bool) -> list[Ladder]:
 
 
 def _same_code(*runs: Run) -> bool:
-    return same_model(*runs, by="fingerprint_at_depth_3") and same_training(*runs, by="training_fingerprint_at_depth_3")
+    return same_code(*runs, fingerprints=("fingerprint_at_depth_3", "training_fingerprint_at_depth_3"))
 
 
 def _depths(runs: Sequence[Run]) -> list[int]:

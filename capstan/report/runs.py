@@ -84,7 +84,7 @@ def find_runs(root: Path) -> list[Run]:
     versions: dict[str, list[Run]] = {}  # for each design, one run of each version of its code
     for run in _read_runs(root):
         known = versions.setdefault(_design(run), [])
-        version = next((other for other in known if same_model(run, other) and same_training(run, other)), None)
+        version = next((other for other in known if same_code(run, other)), None)
         if version is None:
             taken = any(other.code == run.code for other in known)
             version = replace(run, code=f"{run.code} ({len(known) + 1})") if taken else run
@@ -108,11 +108,11 @@ def same_model(*runs: Run, by: str = "fingerprint") -> bool:
     return same_function(one, other)
 
 
-def same_training(*runs: Run, by: str = "training_fingerprint") -> bool:
-    """Whether two runs' models agree in training mode, and the same code trained them from start to end."""
+def same_code(*runs: Run, fingerprints: Sequence[str] = ("fingerprint", "training_fingerprint")) -> bool:
+    """Whether two runs' models agree, in training mode too, and the same code trained them from start to end."""
     one, other = (run.summary.get("code", {}) for run in runs)
     same_source = all(one.get(key) == other.get(key) for key in ("training_source", "edited_at_steps"))
-    return same_source and same_model(*runs, by=by)
+    return same_source and all(same_model(*runs, by=name) for name in fingerprints)
 
 
 def code_differs(runs: Sequence[Run]) -> bool:
