@@ -1,6 +1,5 @@
 """Read a run's .jsonl files a line at a time. A long run has too many rows to keep."""
 
-import json
 import math
 from array import array
 from collections.abc import Iterable, Iterator, Sequence
@@ -11,8 +10,8 @@ from typing import Any
 import numpy as np
 
 from capstan.refusal import say
+from capstan.run.storage.logs import Row, parse_row
 
-Row = dict[str, Any]
 Columns = dict[str, np.ndarray]
 
 X_AXES = {"step": "step", "tokens": "tokens", "seconds": "perf/train_seconds", "flops": "flops"}
@@ -53,18 +52,15 @@ def scan(rows: Iterable[Row]) -> tuple[Columns, Row]:
 
 
 def read_rows(path: Path) -> Iterator[Row]:
-    """A line that holds no JSON object is skipped, with a warning."""
+    """A damaged line is skipped, with a warning."""
     if not path.is_file():
         return
     damaged = []
-    with path.open(encoding="utf-8-sig", errors="replace") as file:
+    with path.open("rb") as file:
         for number, line in enumerate(file, 1):
-            try:
-                row = json.loads(line)
-            except ValueError:
-                row = None
-            still_being_written = line.startswith("{") and not line.endswith("\n")  # or cut short by a kill
-            if isinstance(row, dict):
+            row = parse_row(line)
+            still_being_written = line.startswith(b"{") and not line.endswith(b"\n")  # or cut short by a kill
+            if row:
                 yield row
             elif line.strip() and not still_being_written:
                 damaged.append(number)

@@ -16,7 +16,8 @@ import numpy as np
 from omegaconf import OmegaConf
 
 from capstan.refusal import say
-from capstan.report.log import Columns, LoggedRows, Row, read_rows, scan
+from capstan.report.log import Columns, LoggedRows, read_rows, scan
+from capstan.run.storage.logs import Row
 from capstan.text import flatten
 
 # Settings that say where a run is kept and what watches it, not what it computes.

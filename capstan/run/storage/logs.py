@@ -20,6 +20,15 @@ def to_json(row: Row, indent: int | None = None) -> str:
     return json.dumps(finite, indent=indent, ensure_ascii=False) + "\n"
 
 
+def parse_row(line: bytes) -> Row | None:
+    """None if the line is damaged."""
+    try:
+        row = json.loads(line)
+    except ValueError:
+        return None
+    return row if isinstance(row, dict) and type(row.get("step")) in (int, float) else None
+
+
 def read_log(path: Path) -> Iterator[Row]:
     """Its rows. A damaged line, such as one that a kill cut short, is left out."""
     return (row for _, row in _lines(path) if row)
@@ -86,8 +95,4 @@ def _lines(path: Path) -> Iterator[tuple[bytes, Row | None]]:
         return
     with path.open("rb") as file:
         for line in filter(None, map(bytes.strip, file)):
-            try:
-                row = json.loads(line)
-            except ValueError:
-                row = None
-            yield line + b"\n", row if isinstance(row, dict) and type(row.get("step")) in (int, float) else None
+            yield line + b"\n", parse_row(line)
