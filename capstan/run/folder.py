@@ -212,7 +212,7 @@ class RunFolder:
             "metrics": self.latest,
             "best": asdict(self.best),
             "flops": self.flops_until(trainer.global_step),
-            "time_budget": trainer.budget and trainer.budget.record(),
+            "time_budget": trainer.budget and asdict(trainer.budget),
             "code": self.code,
         }
 

@@ -67,9 +67,6 @@ class TimeBudget(RunCallback):
             )
         return self._estimate(row, step, row["perf/train_seconds"] / row["step"])
 
-    def record(self) -> dict[str, Any]:
-        return {"minutes": self.minutes, "most_steps": self.most_steps, "fixed": self.fixed}
-
     def describe(self) -> str:
         limit = f", in at most {self.most_steps:,} steps" if self.most_steps else ""
         return f"{self.minutes:g} minute(s) of training{limit}; start-up, compiling, validation and saving do not count"
