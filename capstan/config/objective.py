@@ -43,7 +43,7 @@ def build_loss(settings: Mapping[str, Any], hardware: Hardware) -> LinearCrossEn
 
 
 def check_objective(config: Mapping[str, Any]) -> None:
-    """Refuse the settings that `build_objective` would, as far as that takes no tokenizer and no download."""
+    """Refuse the settings that cannot work, as far as that takes no tokenizer and no download."""
     objective = _objective_setting(config)
     require("loss.objective", objective, Literal["next_token", "distill"] | Target)
     DistillConfig.from_dict(config["loss"].get("distill", {}))
@@ -71,8 +71,7 @@ def build_objective(
     hardware: Hardware,
     run: RunFolder | None = None,
 ) -> nn.Module:
-    """`run` records which weights the teacher has, and a resumed one is held to those that it recorded."""
-    check_objective(config)
+    """After `check_objective`. `run` records the teacher's weights, and a resumed one is held to those it recorded."""
     objective = _objective_setting(config)
     if objective == "next_token":
         return NextToken(loss)
