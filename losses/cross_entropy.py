@@ -76,7 +76,8 @@ class LinearCrossEntropy(nn.Module):
         if decoder is not None:
             self._classes = len(decoder.head_weight)
             is_sampled = train and self.samples(self._classes)
-            if reason := head_mismatch(decoder):
+            reason = head_mismatch(decoder)
+            if reason:
                 if is_sampled:
                     raise SettingError(
                         f"loss.sampled_softmax is refused, since {reason}.\nSet loss.sampled_softmax=null."
@@ -188,7 +189,8 @@ def _prove(name: str, device: torch.device, dtype: torch.dtype, decoder: Decoder
         return
     shape = None
     if decoder is not None:
-        if reason := head_mismatch(decoder):
+        reason = head_mismatch(decoder)
+        if reason:
             raise Mismatch(reason)
         vocab, width = decoder.head_weight.shape
         shape = (vocab, width)
@@ -202,5 +204,6 @@ def _prove(name: str, device: torch.device, dtype: torch.dtype, decoder: Decoder
     for each in names:
         loss = partial(linear_cross_entropy, path=each)
         logprobs = partial(linear_token_logprobs, path=each)
-        if reason := mismatch(loss, logprobs, BACKENDS[each], device, dtype, shape):
+        reason = mismatch(loss, logprobs, BACKENDS[each], device, dtype, shape)
+        if reason:
             raise Mismatch(reason)

@@ -38,13 +38,15 @@ class Distill(nn.Module):
 
     def __init__(self, loss: LinearCrossEntropy, teacher: Decoder, config: DistillConfig | None = None) -> None:
         super().__init__()
-        if reason := head_mismatch(teacher):
+        reason = head_mismatch(teacher)
+        if reason:
             raise SettingError(f"Distillation is refused, since {reason}.\nSet loss.objective=next_token.")
         self.loss = loss
         self.teacher = teacher.requires_grad_(False).eval()
         self.config = config or DistillConfig()
         self.chunk_kl = chunk_kl
         self.capturable = False  # whether a CUDA graph can hold it, which depends on the teacher's backends
+        self.warning = ""  # about the teacher, which the run takes as its own
 
     def train(self, mode: bool = True) -> Self:
         super().train(mode)
@@ -60,7 +62,10 @@ class Distill(nn.Module):
             self.chunk_kl = torch.compile(chunk_kl, fullgraph=True, dynamic=False)
         kl_backend = "torch (compiled)" if compiled else "torch"
         dtype_name = str(dtype).removeprefix("torch.")
-        teacher_backends = ", ".join(f"{op} {name}" for op, name in backends.describe().items())
+        lines = backends.describe()
+        if backends.warning:
+            self.warning = f"the teacher is unsound: {lines.pop('warning')}"
+        teacher_backends = ", ".join(f"{op} {name}" for op, name in lines.items())
         return (
             f"distill, weight {self.config.weight:g}, temperature {self.config.temperature:g}; "
             f"KL over the whole vocabulary in {dtype_name}, {kl_backend}; teacher's {teacher_backends}"

@@ -88,9 +88,11 @@ class LanguageModel(LightningModule):
         if not self.sharded:
             self.to(device)
 
-        # Only other layers need the length, and a subclass's `prepare` may not take it.
-        seq_len = getattr(self.trainer.datamodule, "seq_len", 64)  # type: ignore[attr-defined]
-        paths = self.decoder.prepare(device, dtype, **({"seq_len": seq_len} if self.decoder.has_other_layers else {}))
+        if self.decoder.has_other_layers:
+            seq_len = getattr(self.trainer.datamodule, "seq_len", 64)  # type: ignore[attr-defined]
+            paths = self.decoder.prepare(device, dtype, seq_len=seq_len)
+        else:  # the length is of no use then, and a subclass's `prepare` may not take it
+            paths = self.decoder.prepare(device, dtype)
         self.paths = paths.describe()
         self.paths["loss"] = self.loss.prepare(device, dtype, self.decoder)
         self._prepare_objective(device)
@@ -114,6 +116,8 @@ class LanguageModel(LightningModule):
         objective: Any = self.objective.to(device)
         if hasattr(objective, "prepare"):
             self.paths["objective"] = objective.prepare(device, self.compute_dtype)
+        if getattr(objective, "warning", ""):
+            self.paths.setdefault("warning", objective.warning)
         untrained = [name for name, weight in objective.named_parameters() if weight.requires_grad]
         if untrained:
             self.paths["not trained"] = f"the objective's {', '.join(untrained)}. Put what must learn in a layer."

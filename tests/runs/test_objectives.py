@@ -106,6 +106,15 @@ def test_a_teacher_with_own_layers_needs_trust_at_every_start(runner):
     assert column(run, "train/kl") and not column(run, "train/balance")
 
 
+def test_a_teacher_that_sees_later_tokens_gives_the_run_its_warning(runner):
+    one_step = *SHORT, "trainer.max_steps=1"
+    peeking = runner.train("teacher", *one_step, "model.mixer={_target_:tests.model.own_layers.Peek}")
+    run = runner.train("run", *one_step, "+recipe=distill", f"teacher={peeking}", "trust=[tests.model.own_layers]")
+    paths = summary(run)["paths"]
+    assert paths["warning"].startswith("the teacher is unsound: the model sees later tokens")
+    assert "later tokens" not in paths["objective"]
+
+
 class Imitate(torch.nn.Module):
     def __init__(self, loss, teacher, width, vocab_size):
         super().__init__()
