@@ -15,6 +15,7 @@ import numpy as np
 
 from data.bpe import BPE_SAMPLE_CHARACTERS, bpe_file
 from data.cache import cache_folder, key_of, writing_to
+from data.chat.answers import LEFT_OUT, WARNINGS
 from data.chat.conversations import LISTED_FORMS
 from data.errors import DataError, check_choice, check_count, require, say
 from data.order import holdout
@@ -128,10 +129,9 @@ class Corpus:
 
     def _warn_of_left_out(self, source: Source, store: TokenStore) -> None:
         for what, count in store.manifest.left_out.items():
-            say(
-                f"Warning: {source.label}: {self.template_name} chat template leaves out {what} in {count:,} of "
-                f"{store.manifest.documents:,} conversations, so the model never sees it."
-            )
+            share = f"{count:,} of {store.manifest.documents:,} conversations"
+            warning = WARNINGS.get(what, LEFT_OUT).format(template=self.template_name, what=what, share=share)
+            say(f"Warning: {source.label}: {warning}")
 
     @property
     def template_name(self) -> str:

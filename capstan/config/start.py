@@ -168,7 +168,7 @@ def _resume(source: Path, folder: Path | None, config: dict[str, Any], timestamp
     if changes := _model_changes(checkpoint, config):
         raise Refusal(f"Cannot resume: the model differs from the checkpoint's.\n{_lines(changes)}\n{_OWN_SETTINGS}.")
     _require_same_optimizer(checkpoint, config, _NEW_RUN)
-    checkpoint = with_base(checkpoint, config["init_from"])
+    checkpoint = with_base(checkpoint, config["init_from"], "with run_dir=RUN resume=auto init_from=COPY")
 
     # Going on from an older checkpoint is a branch. It gets its own folder, so that the later steps survive.
     ours = path.parent.name == "checkpoints" and not path.parent.parent.name.startswith("version_")  # ModelCheckpoint's

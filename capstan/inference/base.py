@@ -3,11 +3,13 @@
 name        of the published model that it descends from: on the Hub if `on_hub`, else its folder's
 max_length  the longest context of that model and of the runs since
 dtype       of that model's weights
+opening     the tokens that its tokenizer puts before a text
 stop_ids    the tokens that end its generation
 frozen      only with adapters, whose checkpoints leave out all other weights: the `sources` and `sha256` of those
 """
 
 import hashlib
+import shlex
 from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
@@ -65,8 +67,11 @@ def begin_from(config: Mapping[str, Any]) -> tuple[Checkpoint | None, dict[str, 
     return checkpoint, base
 
 
-def with_base(checkpoint: Checkpoint, elsewhere: str | None = None) -> Checkpoint:
-    """The checkpoint with all its weights. A base that is no longer where the run found it may be `elsewhere`."""
+def with_base(checkpoint: Checkpoint, elsewhere: str | None = None, how: str | None = None) -> Checkpoint:
+    """The checkpoint with all its weights. A base that is no longer where the run found it may be `elsewhere`.
+
+    `how` tells the user how to give `elsewhere`, if the command has a key for it.
+    """
     record = checkpoint["capstan"]
     frozen = (record.get("base") or {}).get("frozen")
     if not frozen:
@@ -83,9 +88,12 @@ def with_base(checkpoint: Checkpoint, elsewhere: str | None = None) -> Checkpoin
             frozen["sources"] = list(dict.fromkeys([source, *frozen["sources"]]))
             return checkpoint | {"state_dict": weights | only_adapters(checkpoint["state_dict"])}
         problems.append(f"has changed: the weights in {source} are not those that the adapters were trained on.")
+    advice = (
+        f"name a copy of it {how}" if how else f"link to a copy of it: ln -s /PATH/TO/COPY {shlex.quote(sources[0])}"
+    )
     raise Refusal(
         f"This checkpoint holds only adapters. Its base, {sources[0]}, {problems[-1 if elsewhere else 0]}\n"
-        "Restore the base, or name a copy of it: with base=COPY, or to resume, run_dir=RUN resume=auto init_from=COPY."
+        f"Restore the base, or {advice}"
     )
 
 

@@ -92,11 +92,11 @@ class Published:
             "config": self.settings() | {"trainer": {"precision": "bf16-mixed"}},
             "published": True,
             "revision": None if self.folder else self.commit,
-            "opening": _opening(file),
             "base": {
                 **self._name(),
                 "max_length": self.seq_len,
                 "dtype": self.values.get("dtype") or self.values.get("torch_dtype"),
+                "opening": _opening(file),
                 "stop_ids": self._stop_ids(tokenizer.vocab_size),
             },
         }

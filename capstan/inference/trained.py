@@ -40,13 +40,13 @@ class Trained:
 
     @property
     def opening(self) -> list[int]:
-        """The ids before a text: end-of-text, as in training, or what a published model's own tokenizer puts there.
+        """The ids before a text: what a published base's tokenizer puts there, or else end-of-text, as in training.
 
         A run on nothing but conversations in a template of the tokenizer's own has had none.
         """
         own_template = self.tokenizer.chat_template not in (None, BUILT_IN_TEMPLATE)
         usual = [] if own_template and self.record.get("only_conversations") else [self.tokenizer.end_of_text]
-        return self.record.get("opening", usual)
+        return self.base.get("opening", usual)
 
     @property
     def base(self) -> dict[str, Any]:
@@ -111,7 +111,7 @@ def load(
             say(f"Warning: {warning}")
         if base is not None and config.lora.rank is None:
             raise Refusal("base= names the base of a run with adapters, and this run has none. Leave the key out.")
-        named = with_base(checkpoint, base)["state_dict"].items()
+        named = with_base(checkpoint, base, "with base=COPY")["state_dict"].items()
         decoder = plain_decoder(config, {k.removeprefix("decoder."): v for k, v in named if k.startswith("decoder.")})
         tokenizer = Tokenizer.from_state(record["tokenizer"])
         step, seq_len = int(checkpoint["global_step"]), int(record["config"]["data"]["seq_len"])

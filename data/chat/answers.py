@@ -11,7 +11,7 @@ from typing import TYPE_CHECKING, Any
 
 from data.chat.conversations import Conversation
 from data.chat.marks import is_bookkeeping
-from data.chat.messages import CALL_FIELDS, Message
+from data.chat.messages import CALL_FIELDS, Message, calls_of, holds_messages
 from data.chat.values import texts_in
 from data.errors import DataError
 
@@ -21,6 +21,16 @@ if TYPE_CHECKING:
 # No text holds it, and no filter of a template changes or escapes digits.
 PROBE = str(uuid.uuid4().int)
 Span = tuple[int, int]
+# A store's manifest counts conversations under these keys, and under the words for whatever else is left out.
+WARNINGS = {
+    "quoted arguments": "a call's arguments are a string in {share}, which {template} chat template encodes as JSON "
+    "a second time, as in Transformers. The model would learn the quotes and backslashes. Write them as an object.",
+    "markers": "a message holds a special token's name in {share}. That stays text, and {template} chat template "
+    "adds its own markers around it. If the rows are rendered already, take the markers out.",
+    "messages as text": "a message's text spells a list of messages in {share}, and stays text. If those are turns, "
+    "write them as a list and not as a string.",
+}
+LEFT_OUT = "{template} chat template leaves out {what} in {share}, so the model never sees it."
 
 
 @dataclass(frozen=True)
@@ -28,7 +38,7 @@ class Rendered:
     text: str
     spans: list[Span]  # of the answers, each from the end of its prompt through the end of its turn
     answer_bytes: int  # without what the template puts around them
-    left_out: frozenset[str] = frozenset()  # in words, for a warning
+    left_out: frozenset[str] = frozenset()  # in words, for a warning, or as a key of WARNINGS
 
 
 def find_answers(chat: "Chat", conversation: Conversation) -> Rendered:
@@ -39,7 +49,7 @@ def find_answers(chat: "Chat", conversation: Conversation) -> Rendered:
     size = 0
     for number, span in zip(conversation.answers, spans, strict=True):
         size += rendering.answer_bytes(number, span)
-    left_out = rendering.lost_contents() | rendering.lost_fields(conversation)
+    left_out = rendering.lost_contents() | rendering.lost_fields(conversation) | rendering.doubts(conversation)
     return Rendered(rendering.text, spans, size, frozenset(left_out))
 
 
@@ -131,16 +141,29 @@ class _Rendering:
         contents = {message["content"].strip() for message in conversation.messages}
         lost = set()
         for name, value in conversation.fields.items():
-            if not _matters(name, value) or all(text.strip() in contents for text in texts_in(value)):
+            texts = {text.strip() for text in texts_in(value)}
+            if is_bookkeeping(name, value) or (texts and texts <= contents):
                 continue
             if name not in self.fields or self._is_same(self.messages, _without(self.fields, name)):
                 lost.add(name)
         for number, message in enumerate(self.messages):
             own = {"role", "content", "name"} if message["role"] == "tool" else {"role", "content"}
-            for name in message.keys() - own:
-                if name not in CALL_FIELDS and _matters(name, message[name]) and self._ignores(number, name):
+            for name in message.keys() - own - set(CALL_FIELDS):
+                if not is_bookkeeping(name, message[name]) and self._ignores(number, name):
                     lost.add(name)
         return {f"the field {name!r:.60}" for name in lost}
+
+    def doubts(self, conversation: Conversation) -> set[str]:
+        """The keys of WARNINGS that apply."""
+        contents = [message["content"] for message in conversation.messages]
+        arguments = [call.get("arguments") for message in self.messages for call in calls_of(message)]
+        quoted = [json.dumps(each, ensure_ascii=False) for each in arguments if each and isinstance(each, str)]
+        found = {
+            "quoted arguments": any(self.chat.with_aliases(text) in self.text for text in quoted),
+            "markers": any(map(self.chat.special_marker.search, contents)),
+            "messages as text": any(map(holds_messages, contents)),
+        }
+        return {key for key, applies in found.items() if applies}
 
 
 def _probed(message: Message) -> Message:
@@ -160,11 +183,6 @@ def _probe_arguments(value: Any) -> Any:
         return value | {"function": _probe_arguments(value["function"])}
     arguments = value.get("arguments") or {}
     return value | {"arguments": arguments | {PROBE: PROBE} if isinstance(arguments, dict) else f"{arguments}{PROBE}"}
-
-
-def _matters(name: str, value: Any) -> bool:
-    has_letters = any(character.isalpha() for text in texts_in(value) for character in text)
-    return has_letters and not is_bookkeeping(name)
 
 
 def _replaced(messages: list[Message], number: int, message: Message) -> list[Message]:

@@ -6,8 +6,8 @@ from dataclasses import dataclass, field
 from functools import partial
 from typing import Any
 
-from data.chat.marks import is_bookkeeping, take_marks
-from data.chat.messages import CALL_FIELDS, Message, read_content, read_messages, read_turn
+from data.chat.marks import is_bookkeeping, refuse_other_marks, take_marks
+from data.chat.messages import CALL_FIELDS, Message, message_of, read_messages, read_turn
 from data.chat.messages import ROLES as ROLES
 from data.chat.messages import UNLEARNED as UNLEARNED
 from data.chat.values import is_blank, parse_cell, parse_flag, plain, texts_in
@@ -34,7 +34,10 @@ class Conversation:
         return json.dumps(self._essence())
 
     def _essence(self) -> list[Any]:
-        messages = [{key: value for key, value in each.items() if not is_bookkeeping(key)} for each in self.messages]
+        messages = [
+            {key: value for key, value in message.items() if key == "content" or not is_bookkeeping(key, value)}
+            for message in self.messages
+        ]
         return messages + [self.fields[name] for name in PROMPT_FIELDS if name in self.fields]
 
 
@@ -52,11 +55,12 @@ def _pair(prompt: str, answer: str, row: dict[str, Any]) -> Turns:
 
 
 def _alpaca(row: dict[str, Any]) -> Turns:
-    parts = [read_content(row.pop("instruction"), "instruction")]
+    question = message_of("user", row.pop("instruction"), "instruction")
     if not is_blank(row.get("input")):
-        parts.append(read_content(row.pop("input"), "input"))
-    question = {"role": "user", "content": "\n\n".join(part for part in parts if part.strip())}
-    return [*_history(row), question], read_turn(row.pop("output"), "output", "assistant")
+        more = message_of("user", row.pop("input"), "input")
+        texts = [message["content"] for message in (question, more) if message["content"].strip()]
+        question |= more | {"content": "\n\n".join(texts)}
+    return [*_history(row), question], [message_of("assistant", row.pop("output"), "output")]
 
 
 def _history(row: dict[str, Any]) -> list[Message]:
@@ -66,7 +70,7 @@ def _history(row: dict[str, Any]) -> list[Message]:
     if not isinstance(pairs, list) or not all(isinstance(pair, list) and len(pair) == 2 for pair in pairs):
         raise DataError("history is not a list of [question, answer]")
     return [
-        {"role": role, "content": read_content(text, "a turn of history")}
+        message_of(role, text, "a turn of history")
         for pair in pairs
         for role, text in zip(("user", "assistant"), pair, strict=True)
     ]
@@ -114,10 +118,11 @@ def _read(row: dict[str, Any], where: str) -> Conversation | None:
     filled = [needed for needed in fitting if not is_blank(row[needed[0]])]
     context, rest = FORMS[(filled or fitting)[0]](row)
     if not is_blank(row.get("system")) and all(message["role"] != "system" for message in context + rest):
-        system = [{"role": "system", "content": read_content(row.pop("system"), "system")}]
+        system = [message_of("system", row.pop("system"), "system")]
     else:
         system = []
     messages = system + context + rest
+    refuse_other_marks({name: value for name, value in row.items() if name not in PROMPT_FIELDS})
     _require_chosen_answer(row, messages)
 
     # In a list of messages, a greeting before the user has spoken answers nothing.

@@ -10,7 +10,7 @@ from typing import Any, NoReturn
 
 import numpy as np
 import tokenizers
-from jinja2 import Template, meta
+from jinja2 import Template, Undefined, meta
 from jinja2.ext import loopcontrols
 from jinja2.sandbox import ImmutableSandboxedEnvironment
 
@@ -210,8 +210,13 @@ def _compile(source: str) -> tuple[Template, set[str]]:
     def refuse(message: str) -> NoReturn:
         raise ValueError(message)
 
+    def to_json(value: Any, **options: Any) -> str:
+        if isinstance(value, Undefined):
+            value._fail_with_undefined_error()  # names the field, and is public in spite of its name
+        return json.dumps(value, **{"ensure_ascii": False} | options)
+
     environment = ImmutableSandboxedEnvironment(trim_blocks=True, lstrip_blocks=True, extensions=[loopcontrols])
-    environment.filters["tojson"] = lambda value, **options: json.dumps(value, **{"ensure_ascii": False} | options)
+    environment.filters["tojson"] = to_json
     environment.globals |= {"raise_exception": refuse, "strftime_now": TEMPLATE_DATE.strftime}
     try:  # answers are found without {% generation %}, so it becomes a block that does nothing
         tree = environment.parse(GENERATION_TAG.sub(r"\1\2with\3", source))

@@ -2,6 +2,7 @@
 
 import json
 import math
+import re
 from collections.abc import Iterator
 from decimal import Decimal
 from typing import Any
@@ -9,10 +10,15 @@ from typing import Any
 from data.errors import DataError
 
 MAX_DEPTH = 50
+NUMBER = re.compile(r"-?\d+(\.\d*)?")
 
 
 class Numeral(str):
     """A number as JSON spells it, so that 7 does not become 7.0 and a long one keeps its digits."""
+
+
+class Cell(str):
+    """A text in a table, which has no other way to hold a list than to spell it in JSON."""
 
 
 # Raw tabs inside strings are let through.
@@ -32,6 +38,12 @@ def parse_cell(value: Any) -> Any:
 def parse_flag(value: Any) -> Any:
     """True or False for a cell that spells it. Any other value is returned as it is."""
     return {"true": True, "false": False}.get(value.strip().lower(), value) if isinstance(value, str) else value
+
+
+def parse_value(value: Any) -> Any:
+    """The flag, number, list or object that a cell spells, in plain types. Other text is returned as it is."""
+    is_number = isinstance(value, str) and NUMBER.fullmatch(value.strip())
+    return plain(Numeral(value) if is_number else parse_flag(parse_cell(value)))
 
 
 def as_text(value: Any) -> str | None:

@@ -16,7 +16,7 @@ import numpy as np
 from data.chat.values import EXACT_JSON
 from data.errors import DataError, first_line, say
 from data.read import records
-from data.read.records import RULES, DataFile, ReadSettings, Record, fields_to_read, row_record, too_long
+from data.read.records import RULES, DataFile, ReadSettings, Record, fields_to_read, table_record, too_long
 
 GPT2_END_OF_TEXT = 50256
 SHARD_MAGIC, SHARD_VERSION, SHARD_HEADER_BYTES = 20240520, 1, 1024
@@ -56,8 +56,7 @@ def read_columns(stream: IO[bytes], name: str, format: str, settings: ReadSettin
                 columns = [_cells(batch.column(field), settings) for field in fields]
                 for cells in zip(*columns, strict=True):
                     row += 1
-                    named = dict(zip(fields, cells, strict=True))
-                    yield row_record(named, settings.text_field, f"{name}, row {row}", settings)
+                    yield table_record(dict(zip(fields, cells, strict=True)), f"{name}, row {row}", settings)
         except (pa.ArrowException, UnicodeDecodeError, json.JSONDecodeError, RecursionError) as error:
             raise DataError(f"{name} is truncated, damaged or not {format}: {first_line(error)}") from error
 

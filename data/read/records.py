@@ -22,7 +22,7 @@ from data.chat.conversations import (
     read_conversation,
 )
 from data.chat.messages import holds_messages, role_of
-from data.chat.values import Numeral, is_blank
+from data.chat.values import Cell, Numeral, is_blank
 from data.errors import DataError, check_choice, require
 
 MAX_DOCUMENT_BYTES = 256 << 20
@@ -93,6 +93,8 @@ def matching_fields(names: Iterable[str], wanted: str) -> list[str]:
 def find_field(names: Iterable[str], wanted: str, where: str) -> str:
     names = list(names)
     found = matching_fields(names, wanted)
+    if not found and wanted == "text" and {name.strip().lower() for name in names} >= {"chosen", "rejected"}:
+        raise DataError(f"{where}: {PREFERENCE_PAIRS}")
     if len(found) != 1:
         listed = ", ".join(repr(name[:40]) for name in names[:20]) or "none"
         problem = "more than one" if found else "no"
@@ -102,8 +104,6 @@ def find_field(names: Iterable[str], wanted: str, where: str) -> str:
 
 def _advice(names: list[str]) -> str:
     usual = {name.strip().lower() for name in names}
-    if usual >= {"chosen", "rejected"}:
-        return PREFERENCE_PAIRS
     if usual >= {"role", "content"} or usual >= {"from", "value"}:
         return SINGLE_MESSAGES
     return (
@@ -129,6 +129,13 @@ def fields_to_read(names: Collection[str], settings: ReadSettings, where: str) -
     needed = needed_fields(names, settings.text_field, where, settings.rules)
     is_conversation = settings.rules > 2 and conversation_fields(needed)
     return list(names) if is_conversation or settings.seeks_conversations else needed
+
+
+def table_record(cells: dict[str, Any], where: str, settings: ReadSettings) -> Record:
+    """The document of a table's row, where a prompt or an answer may be messages in JSON."""
+    if settings.rules > 2 and settings.text_field == "text":
+        cells |= {name: Cell(cells[name]) for name in conversation_fields(cells) if type(cells[name]) is str}
+    return row_record(cells, settings.text_field, where, settings)
 
 
 def row_record(row: Any, wanted: str, where: str, settings: ReadSettings = ReadSettings()) -> Record:

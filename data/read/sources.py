@@ -288,15 +288,31 @@ class LocalSource(Source):
             if name in self.listing.members:
                 digest.update(self.listing.members[name][1].name.encode(errors="surrogateescape") + b"\0")
         key = {"content": digest.hexdigest(), "formats": self.formats} | self.reading_key()
-        if self.settings.rules > 2 and self.pretokenized and any(map(self._is_llama_shard, self.files)):
+        if self.settings.rules > 2 and self._third_rules_differ(Memo(cache_dir, key, "rules 3")):
             key["rules"] = 3
         elif self.settings.rules > 1 and any(entry[2] for entry in known.values()):
             key["rules"] = 2
         return key
 
-    def _is_llama_shard(self, name: str) -> bool:
-        with self._open(name) as stream:
-            return is_llama_shard(stream.peek(4))
+    def _third_rules_differ(self, memo: Memo) -> bool:
+        """Rules 2 misread Llama 3's shards, and keep the quotes of a text column that has Arrow's JSON type."""
+        if not set(self.formats) & {"bin", "parquet", "arrow"}:
+            return False
+        differ = memo.read()
+        if differ is None:
+            differ = any(map(self._was_misread, self.files))
+            memo.write(differ)
+        return differ
+
+    def _was_misread(self, name: str) -> bool:
+        if self.pretokenized:
+            with self._open(name) as stream:
+                return is_llama_shard(stream.peek(4))
+        with suppress(DataError):  # the reader will say
+            for now, before in zip(self.records_of(name), self.under_rules(2).records_of(name), strict=False):
+                if now is not None:
+                    return isinstance(now, str) and now != before
+        return False
 
     def _survey(self, cache_dir: Path) -> dict[str, list[Any]]:
         """Each file's stamp, its hash, and whether rules 1 and 2 differ on it. Only a new stamp has it read again."""

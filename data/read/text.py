@@ -21,6 +21,7 @@ from data.read.records import (
     needed_fields,
     not_text,
     row_record,
+    table_record,
     too_long,
 )
 from data.read.streams import READ_ERRORS
@@ -259,7 +260,7 @@ def read_table(file: TextFile, settings: ReadSettings, usual_delimiter: str, quo
             )
         elif row != names or len(names) == 1:  # files joined with `cat` repeat their header
             cells = {name: row[at] for name, at in columns.items() if at < len(row)}
-            yield row_record(cells, settings.text_field, where, settings)
+            yield table_record(cells, where, settings)
 
 
 def _within_limit(lines: Iterator[str], file: TextFile) -> Iterator[str]:

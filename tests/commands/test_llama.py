@@ -61,7 +61,7 @@ def test_a_published_llama_has_its_logits_and_its_text(llama, chat_tokenizer, ca
     assert out == tokenizer.decode(written[0]).rstrip("\ufffd") + "\n"
 
 
-def test_a_text_opens_as_the_models_own_tokenizer_opens_it(llama, chat_tokenizer, exported):
+def test_a_text_opens_as_the_models_own_tokenizer_opens_it(llama, chat_tokenizer, exported, jsonl, tmp_path):
     llama()
     backend = tokenizers.Tokenizer.from_file(str(chat_tokenizer / "tokenizer.json"))
     start = backend.token_to_id("<|im_start|>")
@@ -69,11 +69,11 @@ def test_a_text_opens_as_the_models_own_tokenizer_opens_it(llama, chat_tokenizer
         "<|im_start|> $A", None, [("<|im_start|>", start)]
     )
     backend.save(str(chat_tokenizer / "tokenizer.json"))
-    assert (
-        load(str(chat_tokenizer)).begin("Hi")
-        == backend.encode("Hi").ids
-        == exported(chat_tokenizer).tokenizer("Hi").input_ids
-    )
+    rows = [{"messages": [{"role": "user", "content": f"Hi {n}"}, MESSAGES[1]]} for n in range(200)]
+    command = [*QUIET, "+recipe=finetune", f"init_from={chat_tokenizer}", f"data.path={jsonl('chats.jsonl', rows)}"]
+    train(compose([*command, f"run_dir={tmp_path}/run", "trainer.max_steps=1", "callbacks.forgetting=null"]))
+    for model in (chat_tokenizer, tmp_path / "run"):
+        assert load(str(model)).begin("Hi") == backend.encode("Hi").ids == exported(model).tokenizer("Hi").input_ids
 
 
 def test_fine_tuning_takes_all_from_the_model_resumes_and_exports_a_llama(

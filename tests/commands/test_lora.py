@@ -106,6 +106,11 @@ def test_a_base_that_is_missing_or_has_changed_is_refused(chat_tokenizer, adapt,
     shutil.rmtree(chat_tokenizer)
     assert f"{chat_tokenizer}, is missing" in refused(*command)
     assert capstan(*command, f"base={moved}").out == text
+    with pytest.raises(Refusal, match=f"ln -s /PATH/TO/COPY {chat_tokenizer}$"):
+        adapt(run, name="merged", recipe="finetune")
+    chat_tokenizer.symlink_to(moved)
+    assert load(adapt(run, "trainer.max_steps=1", name="merged", recipe="finetune")).step == 1
+    chat_tokenizer.unlink()
     train(compose([f"run_dir={run}", "resume=auto", f"init_from={moved}", "trainer.max_steps=5"]))
     assert load(run).step == 5
 

@@ -36,7 +36,8 @@ def save(tmp_path):
             table = csv.DictWriter(file, list(rows[0]))
             table.writeheader()
             for row in rows:
-                table.writerow({key: json.dumps(cell) if isinstance(cell, list) else cell for key, cell in row.items()})
+                nested = {key: json.dumps(cell) for key, cell in row.items() if isinstance(cell, list | dict)}
+                table.writerow(row | nested)
         return str(path)
 
     return save
@@ -54,7 +55,8 @@ def view(save, cache):
 @pytest.mark.parametrize(
     ("row", "settings"),
     [
-        ({"prompt": json.dumps([QUESTION]), "completion": json.dumps([ANSWER])}, {}),
+        ({"prompt": [QUESTION], "completion": [ANSWER]}, {}),
+        ({"prompt": QUESTION, "completion": ANSWER}, {}),
         ({"prompt": parts("Tea?"), "completion": parts("Please.")}, {}),
         ({"messages": turns(parts("Tea?"), parts("Please."))}, {}),
         ({"messages": [QUESTION, ANSWER], "text": "Tea? Please."}, {"text_field": "messages"}),
@@ -72,6 +74,34 @@ def test_other_spellings_of_a_row_teach_the_same(view, row, settings, format):
 @pytest.mark.parametrize("answer", ['[{"role": "admin", "content": "x"}]', '[{"type": "CITY", "text": "Ayr"}]', "[1]"])
 def test_an_answer_in_json_stays_text(view, answer):
     assert view([{"prompt": "a", "completion": answer}], "csv") == [f"user:\na|assistant:\n«{answer}|»"]
+
+
+@pytest.mark.parametrize("format", ["csv", "parquet"])
+@pytest.mark.parametrize("answer", [[ANSWER], ANSWER, parts("Please.")], ids=["messages", "message", "parts"])
+def test_a_pairs_cells_of_json_are_decoded_in_a_table(view, answer, format):
+    assert view([{"prompt": json.dumps([QUESTION]), "completion": json.dumps(answer)}], format) == CLEAN
+
+
+def test_a_cell_in_pythons_quotes_is_refused(view):
+    with pytest.raises(DataError, match=r"line 2: .*in valid JSON"):
+        view([{"prompt": str([QUESTION]), "completion": str([ANSWER])}], "csv")
+
+
+@pytest.mark.parametrize("value", [parts("Oslo") + parts("Rome"), [QUESTION, ANSWER], ANSWER, {"weight": 0}])
+def test_json_in_a_string_stays_text_outside_a_tables_pair(view, capsys, value):
+    text = json.dumps(value)
+    expected = [f"user:\n{text}|assistant:\n«{text}|»"]
+    assert view([{"prompt": text, "completion": text}]) == view([{"messages": turns(text, text)}]) == expected
+    for format in ("jsonl", "csv"):
+        assert view([{"instruction": text, "output": text}], format) == expected
+    assert ("spells a list of messages in 1 of 1" in capsys.readouterr().err) == (value == [QUESTION, ANSWER])
+
+
+def test_a_text_column_of_arrows_json_type_does_not_take_the_store_of_the_second_rules(save, cache):
+    for column, is_shared in [(pa.array([None, '"Tea"'], pa.json_()), False), (pa.array([None, "Tea"]), True)]:
+        path = save(pa.table({"text": column}), "parquet")
+        old, new, again = store_of(path, cache, rules=2), store_of(path, cache), store_of(path, cache)
+        assert (old.folder == new.folder, new.manifest.bytes, again.folder) == (is_shared, 3, new.folder)
 
 
 def test_arrows_json_type_is_parsed_at_any_depth(view):
@@ -100,6 +130,8 @@ MARKS = [
     *({name: True} for name in ("masked", "skip_loss", "ignore", "rejected")),
     {"weight": 0},
     {"loss_mask": 0},
+    {"step_loss_mask": 0},
+    {"rejected": "True"},
     {"Train": "False"},
 ]
 
@@ -134,12 +166,20 @@ def test_a_marked_row_is_skipped_and_counted(save, cache, form, name, format):
         ({"messages": turns("a", [{"type": "text", "text": "b", "train": False}])}, "marked with train"),
         ({"messages": turns("a", "b", "c"), "chosen": ANSWER, "rejected": ANSWER}, "preference pairs, with a chosen"),
         ({"messages": turns("a", "No."), "chosen": "Yes.", "rejected": "No."}, "preference pairs"),
-        ({"prompt": "a", "chosen": "b", "rejected": "c"}, "preference pairs"),
+        ({"prompt": "a", "chosen": "b", "rejected": "c"}, "(?<=line 1: )These are preference pairs"),
         ({"messages": turns("a", [{"type": "reasoning", "text": "b"}])}, "type 'reasoning'"),
         ({"messages": turns("a", [{"type": "thinking", "thinking": "b"}])}, "type 'thinking'"),
         ({"messages": [QUESTION, {"role": "assistant", "tool_calls": [{"name": "f"}]}]}, "has tool_calls"),
         ({"messages": [QUESTION, ANSWER | {"function_call": {"name": "f"}}]}, "has function_call"),
-        ({"prompt": str([QUESTION]), "completion": str([ANSWER])}, "in valid JSON"),
+        ({"messages": str([QUESTION, ANSWER])}, "in valid JSON"),
+        ({"messages": [QUESTION, ANSWER], "weights": [0, 1]}, r"weights=\[0, 1\] may or may not"),
+        ({"messages": [QUESTION, ANSWER], "train_on_turns": "[1]"}, "train_on_turns=.* may or may not"),
+        ({"messages": [QUESTION, ANSWER], "train_only_last": True}, "train_only_last=true may or may not"),
+        ({"messages": [QUESTION, ANSWER], "info": {"review": {"skip": True}}}, "info.review.skip=true may"),
+        ({"messages": [QUESTION, ANSWER | {"metadata": {"weight": 0}}]}, "metadata.weight=0 may or may not"),
+        ({"messages": [QUESTION, ANSWER | {"answer_mask": 1}]}, "answer_mask=1 may or may not"),
+        ({"messages": [QUESTION, ANSWER | {"tool_calls": [{"name": "f", "args": {}}]}]}, "has args. Rename it"),
+        ({"messages": [QUESTION, {"role": "tool", "content": {"t": 21}}, ANSWER]}, "message 2 is an object"),
         ({"role": "prompter", "text": "a"}, "single messages, each with its role"),
         ([QUESTION, ANSWER], 'under "messages"'),
         ({"ask": "a", "reply": "b"}, "messages; conversations; prompt and completion; .*query and response"),
@@ -173,6 +213,29 @@ def test_fields_that_vanish_are_named_at_every_start_and_bookkeeping_is_not(save
         assert "the field 'context' in 2 of 3" in warnings[0]
         assert "the field 'reasoning_content' in 1 of 3" in warnings[1]
     assert store.index["hash"][1] == store.index["hash"][2]  # so a copy under another id is not trained on
+
+
+@pytest.mark.parametrize("format", ["jsonl", "csv"])
+@pytest.mark.parametrize(
+    ("extra", "lost"),
+    [
+        ({"task": "Translate to French"}, "task"),
+        ({"task": "Summarise."}, "task"),
+        ({"source": "the tide came in at six " * 20}, "source"),
+        ({"source": "潮" * 420}, "source"),
+        ({"metadata": {"context": "It met on Monday."}}, "metadata"),
+        ({"choices": [4, 6, 7]}, "choices"),
+        ({"table": [[1, 2], [3, 4]]}, "table"),
+        ({"sum": "2 + 3"}, "sum"),
+        ({"prompt": [{"type": "text", "text": "Tea?", "image": "cup.png"}]}, "content.image"),
+        ({"completion": [{"type": "text", "text": "Please.", "reasoning": "Thirsty."}]}, "content.reasoning"),
+        ({"task": "open_qa", "source": "https://example.org/a?b=c", "scores": [1, 2], "turns": 2}, None),
+        ({"category": "Creative Writing", "license": "CC BY 4.0", "metadata": {"weight": 1, "label": 0}}, None),
+    ],
+)
+def test_a_field_is_bookkeeping_by_its_value_too(save, cache, extra, lost, format):
+    store = store_of(save([{"prompt": "Tea?", "completion": "Please."} | extra], format), cache)
+    assert store.manifest.left_out == ({f"the field {lost!r}": 1} if lost else {})
 
 
 def test_a_fine_tune_without_a_conversation_is_warned_of(save, cache, capsys):

@@ -110,6 +110,26 @@ def test_tools_are_read_and_calls_are_learned_whole(prepare, folder, tools):
     assert (learned, left_out) == (['[call]boil[go]{"litres": 1}[/call][stop]', "At 100.[stop]"], [])
 
 
+@pytest.mark.parametrize("encode", ["", " | tojson"])
+def test_arguments_that_are_encoded_twice_are_counted(prepare, folder, capsys, encode):
+    call = {"function": {"name": "boil", "arguments": '{"litres": 1, "weight": 0}'}}
+    source = template("{{ m.content }}{% for c in m.tool_calls %}{{ c.function.arguments" + encode + " }}{% endfor %}")
+    prepare({"messages": [TOOL_USE[0], {"role": "assistant", "content": "", "tool_calls": [call]}]}, folder(source))
+    assert ("arguments are a string in 1 of 1 conversations" in capsys.readouterr().err) == bool(encode)
+
+
+def test_a_field_that_the_template_needs_is_named(prepare, folder):
+    source = template("{{ m.content }}{% for c in m.tool_calls %}{{ c.serial | tojson }}{% endfor %}")
+    with pytest.raises(DataError, match="no attribute 'serial'"):
+        prepare({"messages": TOOL_USE}, folder(source))
+
+
+def test_rows_that_are_rendered_already_are_counted(tmp_path, cache, folder, capsys):
+    rows = [{"prompt": "[go]user:Tea?[stop][go]assistant:", "completion": "Yes.[stop]"}, TWO_ANSWERS]
+    Corpus(write(tmp_path / "a.jsonl", lines(rows)), tokenizer=folder(template()), cache_dir=cache).stores()
+    assert "a special token's name in 1 of 2 conversations" in capsys.readouterr().err
+
+
 def test_tools_choose_the_template_that_is_named_for_them(prepare, folder):
     named = [{"name": "default", "template": template()}]
     named.append({"name": "tool_use", "template": template(head="{{ tools | tojson }}")})
