@@ -46,9 +46,7 @@ def find_answers(chat: "Chat", conversation: Conversation) -> Rendered:
     rendering = _Rendering(chat, chat.hide_messages(conversation.messages), chat.hide(fields))
     rendering.require_calls_written()
     spans = [rendering.span(number) for number in conversation.answers]
-    size = 0
-    for number, span in zip(conversation.answers, spans, strict=True):
-        size += rendering.answer_bytes(number, span)
+    size = sum(map(rendering.answer_bytes, conversation.answers, spans))
     left_out = rendering.lost_contents() | rendering.lost_fields(conversation) | rendering.doubts(conversation)
     return Rendered(rendering.text, spans, size, frozenset(left_out))
 

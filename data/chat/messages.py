@@ -27,7 +27,7 @@ MESSAGES_START = re.compile(
 
 
 def role_of(fields: dict[str, Any]) -> str | None:
-    return ROLES.get(str(fields.get("from", fields.get("role"))).strip().lower())
+    return ROLES.get(str(fields.get("from") or fields.get("role")).strip().lower())
 
 
 def holds_messages(value: Any) -> bool:
@@ -60,8 +60,8 @@ def read_messages(value: Any, name: str) -> list[Message]:
 
 
 def _read_message(item: dict[str, Any], number: int) -> Message:
-    role_key, content_key = ("from", "value") if item.get("from") is not None else ("role", "content")
-    role = ROLES.get(str(item.get(role_key)).strip().lower())
+    role_key, content_key = ("from", "value") if item.get("from") else ("role", "content")
+    role = role_of(item)
     if role is None:
         raise DataError(
             f"message {number} has the {role_key} {item.get(role_key)!r:.40}, not system, user, assistant or tool"

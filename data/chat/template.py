@@ -210,10 +210,10 @@ def _compile(source: str) -> tuple[Template, set[str]]:
     def refuse(message: str) -> NoReturn:
         raise ValueError(message)
 
-    def to_json(value: Any, **options: Any) -> str:
+    def to_json(value: Any, *, ensure_ascii: bool = False, **options: Any) -> str:
         if isinstance(value, Undefined):
             value._fail_with_undefined_error()  # names the field, and is public in spite of its name
-        return json.dumps(value, **{"ensure_ascii": False} | options)
+        return json.dumps(value, ensure_ascii=ensure_ascii, **options)
 
     environment = ImmutableSandboxedEnvironment(trim_blocks=True, lstrip_blocks=True, extensions=[loopcontrols])
     environment.filters["tojson"] = to_json

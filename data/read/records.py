@@ -28,6 +28,12 @@ from data.errors import DataError, check_choice, require
 MAX_DOCUMENT_BYTES = 256 << 20
 # The version of the rules that decide which text is trained on, and in which order. A run keeps those it began with.
 RULES = 3
+# Fields that tell why a row without a text is no conversation either.
+NEAR_MISSES = {
+    ("chosen", "rejected"): PREFERENCE_PAIRS,
+    ("role", "content"): SINGLE_MESSAGES,
+    ("from", "value"): SINGLE_MESSAGES,
+}
 
 # A text, the tokens of a pre-tokenized text, a conversation, None for an empty row, or what is wrong with a bad row.
 Record = str | np.ndarray | Conversation | DataError | None
@@ -93,20 +99,14 @@ def matching_fields(names: Iterable[str], wanted: str) -> list[str]:
 def find_field(names: Iterable[str], wanted: str, where: str) -> str:
     names = list(names)
     found = matching_fields(names, wanted)
-    if not found and wanted == "text" and {name.strip().lower() for name in names} >= {"chosen", "rejected"}:
-        raise DataError(f"{where}: {PREFERENCE_PAIRS}")
-    if len(found) != 1:
-        listed = ", ".join(repr(name[:40]) for name in names[:20]) or "none"
-        problem = "more than one" if found else "no"
-        raise DataError(f"{where}: {problem} field {wanted!r}. Its fields: {listed}. {_advice(names)}")
-    return found[0]
-
-
-def _advice(names: list[str]) -> str:
-    usual = {name.strip().lower() for name in names}
-    if usual >= {"role", "content"} or usual >= {"from", "value"}:
-        return SINGLE_MESSAGES
-    return (
+    if len(found) == 1:
+        return found[0]
+    for telling, cause in NEAR_MISSES.items():
+        if wanted == "text" and not found and all(matching_fields(names, name) for name in telling):
+            raise DataError(f"{where}: {cause}")
+    listed = ", ".join(repr(name[:40]) for name in names[:20]) or "none"
+    raise DataError(
+        f"{where}: {'more than one' if found else 'no'} field {wanted!r}. Its fields: {listed}. "
         "Choose one with data.text_field=NAME, and every token of it is learned.\n"
         f"To learn only answers, rename the fields to one of the forms of a conversation: {LISTED_FORMS}."
     )

@@ -2,6 +2,7 @@
 
 import json
 import multiprocessing
+import shutil
 from concurrent.futures import ProcessPoolExecutor
 
 import pytest
@@ -73,7 +74,9 @@ def test_a_text_opens_as_the_models_own_tokenizer_opens_it(llama, chat_tokenizer
     command = [*QUIET, "+recipe=finetune", f"init_from={chat_tokenizer}", f"data.path={jsonl('chats.jsonl', rows)}"]
     train(compose([*command, f"run_dir={tmp_path}/run", "trainer.max_steps=1", "callbacks.forgetting=null"]))
     for model in (chat_tokenizer, tmp_path / "run"):
-        assert load(str(model)).begin("Hi") == backend.encode("Hi").ids == exported(model).tokenizer("Hi").input_ids
+        theirs = exported(model)
+        assert load(str(model)).begin("Hi") == backend.encode("Hi").ids == theirs.tokenizer("Hi").input_ids
+        shutil.rmtree(theirs.folder)
 
 
 def test_fine_tuning_takes_all_from_the_model_resumes_and_exports_a_llama(

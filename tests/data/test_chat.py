@@ -221,6 +221,7 @@ def test_one_fixed_answer_is_learned_whatever_the_prompts(tmp_path, cache, capsy
                 "callbacks.samples=null",
                 "callbacks.local_metrics.plot=false",
                 "+recipe=finetune",
+                "optim.warmup=0.03",  # the recipe's would outlast this run
                 *run,
             ]
         )
