@@ -4,6 +4,7 @@ import ast
 import hashlib
 import inspect
 from collections.abc import Iterable, Mapping
+from functools import cache
 from pathlib import Path
 from typing import Any
 
@@ -46,13 +47,14 @@ def _hash(paths: Iterable[Path]) -> str:
     digest = hashlib.sha256()
     for path in sorted(paths):
         if not path.name.startswith("."):  # an editor's lock file, or macOS's attributes
-            digest.update(_statements(path).encode())
+            digest.update(_statements(path.read_bytes()).encode())
     return digest.hexdigest()[:16]
 
 
-def _statements(path: Path) -> str:
+@cache
+def _statements(source: bytes) -> str:
     try:
-        tree = ast.parse(path.read_bytes())
+        tree = ast.parse(source)
     except SyntaxError:  # a draft, which nothing can have imported
         return ""
     for node in ast.walk(tree):

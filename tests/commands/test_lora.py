@@ -115,6 +115,7 @@ def test_a_base_that_is_missing_or_has_changed_is_refused(chat_tokenizer, adapt,
     assert load(run).step == 5
 
 
+@pytest.mark.slow
 def test_a_new_run_goes_on_with_the_adapters_or_merges_them(adapt, tmp_path):
     train(compose([*QUIET, f"run_dir={tmp_path}/base", "trainer.max_steps=1"]))
     first = adapt(tmp_path / "base")

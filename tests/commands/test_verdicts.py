@@ -288,6 +288,7 @@ def test_a_legend_takes_any_letters_without_a_warning_for_each(sweep, tmp_path):
         plot_curves([find_runs(tmp_path)], ["data.path=日本語 한국어 ⌚"], "step", tmp_path / "report.png")
 
 
+@pytest.mark.slow
 def test_on_smoke_a_low_rate_is_worse_and_another_micro_batch_is_no_difference(report, tmp_path):
     base = {"experiment": "smoke", "logger": "none", "cache_dir": tmp_path / "cache"}
     runner = Runner(base, tmp_path)

@@ -136,7 +136,9 @@ def on_gpu(name, **settings):
 @pytest.mark.parametrize(
     ("where", "settings"),
     [
-        (CPU, {"attention": {"backend": "inductor", "softcap": None}, "compile": True}),
+        pytest.param(
+            CPU, {"attention": {"backend": "inductor", "softcap": None}, "compile": True}, marks=pytest.mark.slow
+        ),
         *(on_gpu(name) for name in SUPPORT if name != "reference"),
         on_gpu("flex", norm={"backend": "fla"}, attention={"rope_theta": 1e4}, activation_checkpointing=True),
         on_gpu("triton", compile=False),

@@ -62,6 +62,7 @@ def test_a_sigterm_while_a_stopped_run_exits_leaves_its_exit_code(runner):
     process.finish(128 + signal.SIGUSR1)
 
 
+@pytest.mark.slow
 def test_a_requeued_job_that_began_from_another_run_goes_on_in_its_own_folder(runner):
     """The batch script gives resume=auto, and its user resume=OLD. The first attempt ends before any checkpoint."""
     script = "resume=auto", f"resume={runner.train_until(3, 'old')}"

@@ -77,6 +77,7 @@ def test_ranks_match_one_process_and_hold_and_send_what_the_formulas_say(runner,
     assert name != "muon" or max(each["matrices"] for each in traffic) <= unshared["matrices"] / 2
 
 
+@pytest.mark.slow
 def test_a_checkpoint_goes_from_two_ranks_to_one_device_and_to_three_ranks(runner):
     settings = *COMMON, *OPTIMIZERS["normuon"]
     stop = meddle("SendSignal", step=3, number=int(signal.SIGTERM))

@@ -58,6 +58,7 @@ def test_a_job_whose_sweep_is_killed_saves_and_ends(runner):
     assert "To resume from step 3" in process.finish(-signal.SIGKILL)
 
 
+@pytest.mark.slow
 def test_optuna_gets_the_validation_loss_and_outlives_a_failed_trial(runner):
     pytest.importorskip("hydra_plugins.hydra_optuna_sweeper")
     trials = "hydra.sweeper.n_trials=2", "hydra.sweeper.sampler.seed=0"  # this seed draws each choice once
