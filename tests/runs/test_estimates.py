@@ -111,3 +111,12 @@ def test_checkpoints_that_will_fill_the_disk_get_a_warning(runner, capsys, monke
     monkeypatch.setattr("shutil.disk_usage", lambda path: SimpleNamespace(free=10**6))
     runner.train("run", "trainer.max_steps=1")
     assert "the checkpoints will fill the disk" in capsys.readouterr().err
+
+
+def test_a_runs_opening_lines_count_the_chunks_of_the_loss(runner, capsys):
+    def estimate(chunk_rows):
+        sizes = ("data.seq_len=256", "data.batch_size=64", "data.global_batch_size=64", f"loss.chunk_rows={chunk_rows}")
+        runner.train(str(chunk_rows), *sizes, "trainer.max_steps=1", "callbacks=none", "trainer.limit_val_batches=0")
+        return float(re.search(r"([\d.]+) GiB a device", capsys.readouterr().err)[1])
+
+    assert estimate(16) < estimate(32768)

@@ -165,3 +165,9 @@ def test_conversations_are_kept_apart_or_get_a_warning(runner, capsys):
     (chats := runner.folder / "chats.jsonl").write_text('{"prompt": "a", "completion": "b"}\n' * 40)
     runner.train("run", f"data.path={chats}", "trainer.max_steps=1", "model.attention.document_mask=false")
     assert "conversations see each other" in capsys.readouterr().err
+
+
+def test_a_run_says_that_adamw_ignores_muons_switches(runner, capsys):
+    runner.train("run", "trainer.max_steps=1", "optim.normuon=true")
+    (notice,) = (line for line in capsys.readouterr().err.splitlines() if "no effect" in line)
+    assert "optim.normuon" in notice
