@@ -116,7 +116,8 @@ def test_checkpoints_that_will_fill_the_disk_get_a_warning(runner, capsys, monke
 def test_a_runs_opening_lines_count_the_chunks_of_the_loss(runner, capsys):
     def estimate(chunk_rows):
         sizes = ("data.seq_len=256", "data.batch_size=64", "data.global_batch_size=64", f"loss.chunk_rows={chunk_rows}")
-        runner.train(str(chunk_rows), *sizes, "trainer.max_steps=1", "callbacks=none", "trainer.limit_val_batches=0")
+        one_step = ("data.path=null", "trainer.max_steps=1", "callbacks=none", "trainer.limit_val_batches=0")
+        runner.train(str(chunk_rows), *sizes, *one_step)
         return float(re.search(r"([\d.]+) GiB a device", capsys.readouterr().err)[1])
 
     assert estimate(16) < estimate(32768)
