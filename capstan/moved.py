@@ -130,6 +130,7 @@ SPLIT = {
     "data.chat": ["data.chat.template"],
     "data.store": ["data.store.tokens"],
     "data.tokenizer": ["data.tokenizer.encoding"],
+    "losses.cross_entropy": ["losses.sampled"],
     "model.generation": ["model.generation.generator"],
 }
 

@@ -89,3 +89,9 @@ def test_its_names_import_from_their_old_paths_and_take_their_arguments():
         if listed and not takes(found, listed):
             broken.append(f"{line} is now {inspect.signature(found)}")
     assert not broken, "\n".join(broken)
+
+
+def test_the_size_of_a_sampled_group_is_found_where_it_was():
+    from losses.cross_entropy import GROUP_TOKENS
+
+    assert pkgutil.resolve_name("losses.sampled:GROUP_TOKENS") == GROUP_TOKENS
