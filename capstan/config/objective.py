@@ -1,6 +1,5 @@
 """Build the loss and the objective from plain config values, refusing what cannot work."""
 
-import hashlib
 import inspect
 from collections.abc import Mapping
 from dataclasses import replace
@@ -10,8 +9,9 @@ from typing import Any, Literal
 import torch
 from torch import nn
 
+from capstan.inference.base import weights_digest
 from capstan.inference.published import is_published
-from capstan.inference.scoring import FAST_BACKENDS
+from capstan.inference.scoring import with_fast_attention
 from capstan.inference.trained import Trained, load
 from capstan.refusal import Refusal
 from capstan.run.folder import RunFolder
@@ -22,7 +22,6 @@ from losses import LinearCrossEntropy
 from losses.distill import Distill, DistillConfig
 from losses.objectives import NextToken
 from model import DecoderConfig
-from model.attention.backends.support import obstacle
 from model.settings import Target, bind, build, require
 
 _OBJECTIVE_KEYS = ("objective", "distill")  # the keys under `loss` that are no arguments of LinearCrossEntropy
@@ -129,17 +128,13 @@ def _require_same_tokenizer(theirs: Tokenizer, ours: Tokenizer, fix: str) -> Non
 
 def _with_fast_backends(plain: DecoderConfig, compiled: bool, hardware: Hardware) -> DecoderConfig:
     """The teacher runs on what this run's device has, whatever it was trained on."""
-    attention = replace(plain.attention, dropout=0.0)
-    mlp = replace(plain.mlp, backend="auto")
-    config = replace(plain, compile=compiled, cuda_graph="auto", attention=attention, mlp=mlp)
-    able = (name for name in FAST_BACKENDS if not obstacle(name, config, hardware.device, hardware.dtype))
-    backend: Any = next(able, "reference")
-    return replace(config, attention=replace(attention, backend=backend))
+    config = replace(plain, compile=compiled, cuda_graph="auto", mlp=replace(plain.mlp, backend="auto"))
+    return with_fast_attention(config, hardware.device, hardware.dtype)
 
 
 def _record_teacher(teacher: Trained, run: RunFolder) -> None:
     source = run.config["teacher"]
-    run.code["teacher"] = {"step": teacher.step, "weights": _digest(teacher.decoder)}
+    run.code["teacher"] = {"step": teacher.step, "weights": weights_digest(teacher.decoder.state_dict())}
     parameters = sum(weight.numel() for weight in teacher.decoder.parameters())
     run.notes.append(f"The teacher is {source} at step {teacher.step}, with {parameters:,} parameters.")
     if teacher.seq_len < run.config["data"]["seq_len"]:
@@ -159,10 +154,3 @@ def _record_teacher(teacher: Trained, run: RunFolder) -> None:
             "To go on with the new weights, name them by another path."
         )
     run.notes.append(f"Changed: the teacher was {earlier_source or 'null'}, and now has other weights.")
-
-
-def _digest(module: nn.Module) -> str:
-    digest = hashlib.sha256()
-    for _, tensor in sorted(module.state_dict().items()):
-        digest.update(tensor.flatten().contiguous().view(torch.uint8).numpy().data)
-    return digest.hexdigest()

@@ -63,7 +63,7 @@ def begin_from(config: Mapping[str, Any]) -> tuple[Checkpoint | None, dict[str, 
         checkpoint["state_dict"] = merge_adapters(weights, DecoderConfig.from_dict(record["model"]))
     elif "frozen" not in base:
         sources = [source] if record.get("revision") else _local_sources(source)
-        base["frozen"] = {"sources": sources, "revision": record.get("revision"), "sha256": _digest(weights)}
+        base["frozen"] = {"sources": sources, "revision": record.get("revision"), "sha256": weights_digest(weights)}
     return checkpoint, base
 
 
@@ -84,7 +84,7 @@ def with_base(checkpoint: Checkpoint, elsewhere: str | None = None, how: str | N
         except (Refusal, CheckpointError) as error:
             problems.append(f"is missing or cannot be read: {str(error).splitlines()[0]}")
             continue
-        if _digest(weights) == frozen["sha256"]:
+        if weights_digest(weights) == frozen["sha256"]:
             frozen["sources"] = list(dict.fromkeys([source, *frozen["sources"]]))
             return checkpoint | {"state_dict": weights | only_adapters(checkpoint["state_dict"])}
         problems.append(f"has changed: the weights in {source} are not those that the adapters were trained on.")
@@ -109,7 +109,7 @@ def _read_base(source: str, revision: str | None, vocab_size: int) -> dict[str, 
     return read_checkpoint(source)["state_dict"]
 
 
-def _digest(weights: Mapping[str, Tensor]) -> str:
+def weights_digest(weights: Mapping[str, Tensor]) -> str:
     digest = hashlib.sha256()
     for name in sorted(weights):
         digest.update(f"{name} {list(weights[name].shape)}".encode())

@@ -14,6 +14,7 @@ from capstan.inference.trained import Trained
 from data.batches import ScoringBatches
 from data.store.tokens import Documents
 from losses import IGNORE_INDEX, LinearCrossEntropy
+from model import DecoderConfig
 from model.attention.backends.support import obstacle
 from model.attention.cache import KeyValueCache
 from model.backends.hardware import DTYPES
@@ -28,6 +29,14 @@ LONG_ROW = 8192
 T = TypeVar("T")
 
 
+def with_fast_attention(config: DecoderConfig, device: torch.device, dtype: torch.dtype) -> DecoderConfig:
+    """For a model that is not trained: no dropout, and the first of `FAST_BACKENDS` that can run it."""
+    config = replace(config, attention=replace(config.attention, dropout=0.0))
+    able = (name for name in FAST_BACKENDS if not obstacle(name, config, device, dtype))
+    backend: Any = next(able, "reference")
+    return replace(config, attention=replace(config.attention, backend=backend))
+
+
 class Scorer:
     """Takes over `trained.decoder`."""
 
@@ -35,12 +44,9 @@ class Scorer:
         self.decoder, self.batch_size = trained.decoder, batch_size
         self.device = device = self.decoder.head_weight.device
         precision = trained.precision(precision)
-        dtype, config = DTYPES[precision], self.decoder.config
+        dtype = DTYPES[precision]
 
-        config = replace(config, attention=replace(config.attention, dropout=0.0))
-        able = (name for name in FAST_BACKENDS if not obstacle(name, config, device, dtype))
-        backend: Any = next(able, "reference")
-        self.decoder.config = replace(config, attention=replace(config.attention, backend=backend))
+        self.decoder.config = with_fast_attention(self.decoder.config, device, dtype)
         paths, self.loss = self.decoder.prepare(device, dtype, strict=False), LinearCrossEntropy()
         self.backend, loss = paths.attention, self.loss.prepare(device, dtype, self.decoder, train=False)
         self.in_slices = self.backend == "reference" and keys_and_values_suffice(self.decoder)
