@@ -20,6 +20,7 @@ from losses.totals import layers_share, merged, objective_share
 from model.backends.cuda_graph import GraphedStep
 from model.backends.private import hide_from_ddp
 from model.backends.sharding import gather, local, shard
+from model.backends.streams import IN_TURN, Streams
 from model.decoder import Decoder, plain_decoder
 from model.layer import MicroBatch
 from model.optim import DecoderOptimizer, OptimConfig
@@ -105,9 +106,11 @@ class LanguageModel(LightningModule):
 
         self._micro_step: Callable[..., Tensor] = partial(self.table_gradients.watch, self.micro_step)
         self._next_micro_step: Callable[..., Tensor] = self._micro_step
+        self._streams = IN_TURN
         if paths.cuda_graph and self._may_record():
             # Recorded at the second step, when the optimizer's state exists and so counts in the peak memory.
             self._next_micro_step = GraphedStep(self._micro_step, self.decoder.parameters())
+            self._streams = Streams(device)  # beside a graph the optimizer has memory of its own anyway
             self.paths["step"] = "cuda graph"
         self._token_divisor = torch.ones((), device=device)
         self.guard = GradientGuard(self.optim.grad_clip, self.optim.spike_factor, dtype == torch.float16, device)
@@ -149,6 +152,7 @@ class LanguageModel(LightningModule):
             raise SettingError("The schedule needs the run's length. Give the Trainer max_steps.")
         ranks = dist.group.WORLD if self.trainer.world_size > 1 else None
         self.optimizer = DecoderOptimizer(self.decoder, self.optim, ranks)
+        self.optimizer.streams = self._streams
         if self.initial_optimizer_state is not None:
             self.optimizer.load_state_dict(self.initial_optimizer_state)
             self.initial_optimizer_state = None
@@ -178,7 +182,7 @@ class LanguageModel(LightningModule):
         self._reseed(self.global_step)
         figures = self._accumulate_gradients(batch)
 
-        self.optimizer.row_gradients = self.table_gradients.take(self.trainer.world_size)
+        self.optimizer.row_gradients = self.table_gradients.take(self.trainer.world_size, self._streams)
         norm, divisor, skip = self.guard(list(self.optimizer.gradients().values()))
         self.optimizers().step(divisor=divisor, skip=skip)  # type: ignore[union-attr, call-overload]
         self.optimizer.zero_grad(set_to_none=True)

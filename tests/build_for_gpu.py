@@ -52,10 +52,12 @@ def main(capability):
     from losses.backends.kernel import fp8_softmax, triton_softmax_gradient
     from model.attention.backends import fp8, tiles
     from model.attention.backends import triton_backend as fused
+    from model.backends import fp8_kernel
     from model.config import DecoderConfig
     from model.generation.backends import OneQuery
     from model.mlp.backends import fp8 as mlp_fp8
     from model.mlp.backends import fused as mlp_fused
+    from model.mlp.backends import fused_fp8 as mlp_fused_fp8
     from model.mlp.backends import glu as mlp_triton
     from model.optim import muon_kernel, rows_kernel
 
@@ -69,6 +71,9 @@ def main(capability):
         if capability >= 89:
             saved = fused.fused_attention(qkv.detach(), bounds, bounds, 2, 50.0, True, False, True)
             fp8._gradients(saved[0], qkv.detach(), bounds, bounds, *saved, 2, 50.0, True, False, True)
+            parts, gate, shape = qkv.detach().chunk(3, 2), torch.empty(1, 256, 2, 1), (2, 50.0, True, False, True)
+            fp8._attend(*parts, bounds, gate, *shape)
+            fp8._attend_backward(saved[0], *parts, bounds, bounds, *saved, gate, bounds.bool(), *shape)
     hidden, logits, per_row = torch.empty(64, 4096, **half), torch.empty(64, 50304, **half), torch.empty(64)
     mlp_triton.situ_glu_backward(hidden, mlp_triton.situ_glu_forward(hidden, 4.0, 25.0), 4.0, 25.0)
     for weights in (per_row, None):
@@ -83,6 +88,7 @@ def main(capability):
         with mock.patch.object(mlp_triton, "is_nvidia", return_value=True):
             mlp_fp8._activation(hidden, 4.0, 25.0)
             mlp_fp8._gradients(hidden, hidden[:, :2048], 4.0, 25.0)
+        fp8_kernel.transpose(fp8_kernel.quantize_both_ways(hidden)[0])
         fp8_softmax(logits, per_row.long(), per_row, per_row, torch.empty(50304, 64, dtype=torch.float8_e5m2))
     if capability == 90:
         x, weight = torch.empty(64, 768, **half), torch.empty(4096, 768, **half)
@@ -91,6 +97,10 @@ def main(capability):
         with mock.patch.object(mlp_fused, "is_nvidia", return_value=True):
             kept = mlp_fused.project_and_gate(x, weight, 4.0, 25.0)
             mlp_fused.gate_up_gradient(x, weight.view(768, -1)[:, :2048], *kept, 4.0, 25.0)
+        x, weight, unit = x.to(torch.float8_e4m3fn), weight.to(torch.float8_e4m3fn), torch.ones(())
+        with mock.patch.object(mlp_fused_fp8, "is_nvidia", return_value=True):
+            slopes = mlp_fused_fp8.project_and_gate(x, weight, unit, 4.0, 25.0)[2]
+            mlp_fused_fp8.gate_up_gradient(x, weight[:2048], unit, slopes)
     return built
 
 

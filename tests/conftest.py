@@ -110,8 +110,11 @@ def gpu_rounding(monkeypatch):
         converted = torch.tensor(values).view(dtypes[source.name]).to(dtypes[target.name])
         return converted.view({1: torch.uint8, 2: torch.int16, 4: torch.int32}[converted.itemsize]).numpy()
 
+    def wide(builder, x):
+        return builder.create_fp_to_fp(x, tl.float32, None) if x.dtype.is_fp8() else builder.cast_impl(x, tl.float32)
+
     def wide_dot(builder, a, b, *rest):
-        return dot(builder, builder.cast_impl(a, tl.float32), builder.cast_impl(b, tl.float32), *rest)
+        return dot(builder, wide(builder, a), wide(builder, b), *rest)
 
     monkeypatch.setattr(interpreter, "_convert_float", convert)
     monkeypatch.setattr(interpreter.InterpreterBuilder, "create_dot", wide_dot)

@@ -49,7 +49,7 @@ def test_kernels_build(capability, shared_kib):
     if capability >= 89:
         approximate |= {"situ_glu", "situ_glu_backward"}
     if capability == 90:
-        approximate |= {"activation", "gradient"}
+        approximate |= {"activation", "gradient", "fp8_activation"}
         assert {kernel["name"] for kernel in kernels} == kernels_in_the_source()
     assert {kernel["name"].removesuffix("_kernel") for kernel in kernels if kernel["approx"]} == approximate
 

@@ -34,6 +34,7 @@ optim:
   split_matrices: true # these three together also hold the attention scores well under the cap
   normuon: true
   cautious_decay: true
+  sparse_tables: true
   lr: 1.7e-3
   embedding_lr: 4.0e-3 # the head shares these weights, and suffers from a much higher rate
   value_embedding_lr: 0.08

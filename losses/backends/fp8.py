@@ -9,18 +9,11 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from losses.backends.kernel import fp8_softmax, triton_softmax_gradient
+from model.backends.fp8 import E4M3_MAX as E4M3_MAX
+from model.backends.fp8_kernel import quantize_both_ways
 
-E4M3_MAX = 448.0
 SOFTMAX_SCALE = 2.0**14  # e5m2 then spans probabilities from 1e-9 to 3.5
 CHUNKS_PER_SUM = 4  # an fp8 product cannot add to its output, and adding the weight's gradient per chunk is slow
-
-
-@torch.compile(fullgraph=True, dynamic=False)
-def _quantize(x: Tensor) -> tuple[Tensor, Tensor, Tensor]:
-    """x as e4m3, its transpose, and the unit that both count in."""
-    unit = x.abs().amax(-1).amax().float().clamp(min=1e-30) / E4M3_MAX
-    values = (x.float() * unit.reciprocal()).clamp(-E4M3_MAX, E4M3_MAX).to(torch.float8_e4m3fn)
-    return values, values.T.contiguous(), unit
 
 
 @torch.compile(fullgraph=True, dynamic=False)
@@ -49,8 +42,8 @@ def fp8_head_pass(
 
     states = states.detach()
     weight = weight.detach()
-    x, x_transposed, x_unit = _quantize(states)
-    w, w_transposed, w_unit = _quantize(weight)
+    x, x_transposed, x_unit = quantize_both_ways(states)
+    w, w_transposed, w_unit = quantize_both_ways(weight)
     softmax_unit = torch.full_like(x_unit, 1 / SOFTMAX_SCALE)
     lse = torch.empty_like(row_weights)
     picked = torch.empty_like(row_weights)

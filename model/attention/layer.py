@@ -43,13 +43,12 @@ class Attention(nn.Module):
         self.k_norm = RMSNorm(self.head_dim, config.norm.eps) if settings.qk_norm else None
 
         # Stands in for the whole layer in training: see backends/projection.py.
-        self.kernel: Callable[..., Tensor] | None = None
+        self.kernel: Callable[..., tuple[Tensor, Tensor | None]] | None = None
 
     def forward(self, x: Normed, context: Context, cache: KeyValueCache | None = None) -> tuple[Tensor, Tensor | None]:
         """The layer's output, and its values if later layers mix them into theirs."""
         if self.kernel is not None and cache is None and torch.is_grad_enabled():
-            to_qkv = self.qkv.scaled_weight(x.gain)
-            return self.kernel(x.values, to_qkv, self.out.weight, context.backend, context.plan), None
+            return self.kernel(self, x, context)
 
         dropout = 0.0
         if self.training and self.settings.dropout:

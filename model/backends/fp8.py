@@ -31,7 +31,7 @@ def _to_e4m3(x: Tensor) -> Tensor:
 
 def largest(x: Tensor) -> Tensor:
     """The largest magnitude in x. It is taken row by row first, which the kernel that makes x can do."""
-    return x.abs().amax(-1).amax().float().clamp(min=1e-30)
+    return torch.linalg.vector_norm(x, torch.inf, -1).amax().float().clamp(min=1e-30)
 
 
 def pad_tokens(x: Tensor) -> Tensor:

@@ -12,6 +12,7 @@ from torch import Tensor
 from model.backends.hardware import has_capability, is_hopper, triton_obstacle
 from model.backends.private import SkipsOnDevice, allow_compiles, copy_each
 from model.backends.sharding import is_sharded, local
+from model.backends.streams import IN_TURN
 from model.optim.owners import Owners
 
 NEWTON_SCHULZ = (3.4445, -4.7750, 2.0315)  # Keller Jordan's coefficients, as in torch.optim.Muon
@@ -68,6 +69,7 @@ class Muon(SkipsOnDevice):
     """
 
     ranks: dist.ProcessGroup | None = None
+    streams = IN_TURN
     has_bf16 = False
     whole_state = ("mean_squares",)  # the same on every rank, also where the weights are sharded
 
@@ -101,13 +103,14 @@ class Muon(SkipsOnDevice):
     def step(self, closure: Callable[[], float] | None = None) -> float | None:  # type: ignore[override]
         with torch.enable_grad():
             loss = closure() if closure else None
+        batches = []
         for group in self.param_groups:
             by_shape = defaultdict(list)
             for weight in group["params"]:
                 if weight.grad is not None:
                     by_shape[weight.shape].append(weight)
-            for weights in by_shape.values():
-                self._update(weights, group)
+            batches += [(weights, group) for weights in by_shape.values()]
+        self.streams.map(lambda batch: self._update(*batch), batches)
         return loss
 
     def _update(self, weights: list[Tensor], group: dict[str, Any]) -> None:

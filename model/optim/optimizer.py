@@ -2,6 +2,7 @@
 
 import copy
 from collections.abc import Callable
+from functools import partial
 from typing import Any
 
 import torch
@@ -11,6 +12,7 @@ from torch.optim import Optimizer
 
 from model.backends.private import divide_each, multiply_each, skips_on_device
 from model.backends.sharding import gather, is_sharded, local, own_rows
+from model.backends.streams import IN_TURN
 from model.decoder import Decoder
 from model.optim.config import OptimConfig
 from model.optim.muon import Muon
@@ -30,6 +32,8 @@ class DecoderOptimizer(Optimizer):
 
     The state of sharded weights is sharded with them. `state_dict` then needs every rank, and gives it whole to rank 0.
     """
+
+    streams = IN_TURN
 
     def __init__(self, decoder: Decoder, config: OptimConfig, ranks: ProcessGroup | None = None) -> None:
         self._decoder = decoder
@@ -111,18 +115,22 @@ class DecoderOptimizer(Optimizer):
             stand_in.data = local(weight)
             stand_in.grad = local(weight.grad)
 
-        for part in self.parts:
-            if isinstance(part, RowRMSprop):
-                part.row_gradients = self.row_gradients
-            if skips_on_device(part):
-                part.grad_scale = divisor  # type: ignore[attr-defined]
-                part.found_inf = skip  # type: ignore[attr-defined]
-            elif skip is not None and skip.item():
-                continue
-            elif divisor is not None:
-                _divide_gradients(part, divisor)
-            _apply_decoupled_decay(part, skip)
-            part.step()
+        self.streams.map(partial(self._step_part, divisor=divisor, skip=skip), self.parts)
+
+    def _step_part(self, part: Optimizer, divisor: Tensor | None, skip: Tensor | None) -> None:
+        if isinstance(part, RowRMSprop):
+            part.row_gradients = self.row_gradients
+        if isinstance(part, Muon):
+            part.streams = self.streams
+        if skips_on_device(part):
+            part.grad_scale = divisor  # type: ignore[attr-defined]
+            part.found_inf = skip  # type: ignore[attr-defined]
+        elif skip is not None and skip.item():
+            return
+        elif divisor is not None:
+            _divide_gradients(part, divisor)
+        _apply_decoupled_decay(part, skip)
+        part.step()
 
     def zero_grad(self, set_to_none: bool = True) -> None:
         super().zero_grad(set_to_none)

@@ -11,6 +11,7 @@ import torch
 import torch.distributed as dist
 from torch import Tensor, nn
 
+from model.backends.streams import IN_TURN, Streams
 from model.decoder import Decoder
 from model.layer import Context
 from model.optim.rows import RowGradient, rows_path, sum_by_row
@@ -68,18 +69,20 @@ class TableGradients:
                 rows = rows.flatten().to(torch.int32, copy=True)
                 self._kept[table].append((rows, gradients if is_last else gradients.clone()))
 
-    def take(self, ranks: int) -> dict[Tensor, RowGradient]:
+    def take(self, ranks: int, streams: Streams = IN_TURN) -> dict[Tensor, RowGradient]:
         """The step's gradient of each table, averaged over the ranks. Each rank must have read as many tokens."""
         if any(table.grad is not None for table in self.tables):
             raise SettingError(
                 "A value embedding's table got a gradient from outside its block's lookup.\n"
                 "Set optim.sparse_tables=false."
             )
-        result = {}
-        for table in list(self._kept):
+
+        def sum_of(table: Tensor) -> RowGradient:
             rows, gradients = zip(*self._kept.pop(table), strict=True)
-            result[table] = sum_by_row(_join(rows, ranks), _join(gradients, ranks), 1 / ranks)
-        return result
+            return sum_by_row(_join(rows, ranks), _join(gradients, ranks), 1 / ranks)
+
+        tables = list(self._kept)
+        return dict(zip(tables, streams.map(sum_of, tables), strict=True))
 
 
 def _join(pieces: tuple[Tensor, ...], ranks: int) -> Tensor:

@@ -12,10 +12,18 @@ import torch
 from model import Decoder, SettingError
 from model.attention.backends import projection
 from model.attention.backends.support import SUPPORT, build_backend
+from model.attention.key_shift import follows, shift_keys
 from model.attention.layer import Attention
 from model.attention.mask import Mask
 from tests.accuracy import relative_error, with_gradients
 from tests.model.cases import CPU, CUDA, config, layout
+
+SWITCHES = {
+    "key_shift": True,
+    "value_residual": True,
+    "output_gate": True,
+    "value_embeddings": ["token", "bigram", None],
+}
 
 
 def half(device):
@@ -23,12 +31,13 @@ def half(device):
 
 
 @pytest.mark.kernel
+@pytest.mark.parametrize("switched", [False, True])
 @pytest.mark.parametrize(
     ("length", "width", "head_dim", "kv_heads", "gradient", "out_size"),
     [(128, 64, 32, 2, 1.0, 1.0), (77, 160, 48, 1, 1e-7, 1e-4), (96, 256, 128, 2, 1e4, 30.0)],
 )
 def test_it_stays_within_its_rounding_at_any_size_of_gradient_and_weight(
-    length, width, head_dim, kv_heads, gradient, out_size, device, gpu_rounding
+    length, width, head_dim, kv_heads, gradient, out_size, switched, device, gpu_rounding
 ):
     """e4m3 rounds by 2.7% RMS and e5m2 by 5.3%. A score takes four of the one, and a gradient adds three and one."""
     from model.attention.backends.fp8 import fp8_attention
@@ -39,15 +48,43 @@ def test_it_stays_within_its_rounding_at_any_size_of_gradient_and_weight(
     to_qkv = torch.randn((2 + 2 * kv_heads) * head_dim, width, device=device) / width**0.5
     to_out = torch.randn(width, 2 * head_dim, device=device) / width**0.5
     inputs, upstream = [x, to_qkv, to_out * out_size], upstream * gradient
+    if switched:
+        inputs += [
+            torch.randn(2, length, kv_heads, head_dim, device=device),
+            2 * torch.rand_like(x[..., :2, None]).float(),
+        ]
+
+    def switches(*tensors):
+        return projection.Switches(follows(ids) if switched else None, *tensors)
+
     fast, plain = (build_backend(name, settings, device, x.dtype) for name in ("triton", "reference"))
     plan = fast.plan(Mask(ids), ids)
     torch.compiler.reset()
     compiler = "inductor" if device == CUDA else "aot_eager"
-    function = torch.compile(lambda *t: fp8_attention(*t, fast, plan), fullgraph=True, dynamic=False, backend=compiler)
+    compiled = torch.compile(fullgraph=True, dynamic=False, backend=compiler)
+    function = compiled(lambda *t: fp8_attention(*t[:3], fast, plan, switches(*t[3:])))
     exact = with_gradients(
-        lambda *t: projection.unrounded(*t, plain, plain.plan(Mask(ids), ids)), [t.double() for t in inputs], upstream
+        lambda *t: projection.unrounded(*t[:3], plain, plain.plan(Mask(ids), ids), switches(*t[3:])),
+        [t.double() for t in inputs],
+        upstream,
     )
     assert max(map(relative_error, with_gradients(function, inputs, upstream), exact)) < 0.1
+
+
+@pytest.mark.kernel
+@pytest.mark.parametrize(("length", "head_dim"), [(1, 16), (129, 48), (256, 128)])
+def test_the_key_shifts_gradient_is_exact_in_both_layouts(length, head_dim, device, gpu_rounding):
+    from model.attention.backends.shift_kernel import shift_back
+
+    ids = (torch.rand(3, length, device=device) < 0.3).cumsum(1)
+    grad = torch.randn(3, length, 4 + 2 * 2, head_dim, device=device).to(torch.float8_e5m2)
+    transposed = grad.view(3 * length, -1).T.clone(memory_format=torch.contiguous_format)
+    expected, k = grad.float(), torch.zeros(3, length, 2, head_dim, device=device, requires_grad=True)
+    expected[:, :, 4:6] = torch.autograd.grad(shift_keys(k, follows(ids)), k, expected[:, :, 4:6])[0]
+
+    shift_back(grad, transposed, follows(ids), heads=4)
+    assert torch.equal(grad.float(), expected.to(grad.dtype).float())
+    assert torch.equal(transposed.float().T, grad.float().view(3 * length, -1))
 
 
 @pytest.mark.gpu
@@ -71,8 +108,8 @@ assert torch.equal(grad.view(torch.uint8), transposed.view(torch.uint8).T) and g
         ({}, "triton", None),
         ({}, "flex", "backend=triton"),
         ({"rope_theta": [None, 1e4]}, "triton", "without RoPE"),
-        ({"key_shift": True}, "triton", "without RoPE"),
-        ({"value_embeddings": "token"}, "triton", "without RoPE"),
+        ({"qk_norm": True}, "triton", "without qk_norm"),
+        (SWITCHES, "triton", None),
     ],
 )
 def test_auto_takes_it_with_fp8_where_it_can_and_true_insists(settings, backend, need, monkeypatch):
@@ -99,8 +136,10 @@ def prepare(device, monkeypatch, gpu_rounding):
 
     dtype = torch.bfloat16 if device == CUDA else torch.float16
 
-    def prepared(strict=True):
-        settings = config(1, 32, {"backend": "triton", "fp8": True}, norm={"backend": "torch"})
+    def prepared(strict=True, layers=2, **attention):
+        settings = config(
+            1, 32, {"backend": "triton", "fp8": True} | attention, norm={"backend": "torch"}, layers=layers
+        )
         decoder = Decoder(settings).to(device)
         return decoder, decoder.prepare(device, dtype, strict).describe()
 
@@ -108,8 +147,9 @@ def prepare(device, monkeypatch, gpu_rounding):
 
 
 @pytest.mark.kernel
-def test_a_run_names_it_and_validates_without_it(prepare, device):
-    decoder, paths = prepare()
+@pytest.mark.parametrize("settings", [{}, SWITCHES | {"layers": 3, "bigram_rows": 64}], ids=["plain", "switches"])
+def test_a_run_names_it_and_validates_without_it(settings, prepare, device):
+    decoder, paths = prepare(**settings)
     tokens = torch.randint(100, (1, 32), device=device)
     training = decoder(tokens)
     with torch.no_grad():
@@ -133,7 +173,7 @@ def test_an_edit_that_is_smaller_than_the_rounding_is_not_lost(prepare, monkeypa
 def test_a_wrong_kernel_is_refused(prepare, monkeypatch):
     from model.attention.backends import fp8
 
-    gradients = fp8._gradients
-    monkeypatch.setattr(fp8, "_gradients", lambda grad, *rest: gradients(1.3 * grad, *rest))
+    gradients = fp8._attend_backward
+    monkeypatch.setattr(fp8, "_attend_backward", lambda grad, *rest: gradients(1.3 * grad, *rest))
     with pytest.raises(SettingError, match=r"fp8=true is refused.*gradient"):
         prepare()

@@ -8,7 +8,9 @@ import pytest
 import torch
 import torch.nn.functional as F
 
+from model.backends.choice import load
 from model.mlp import situ_glu
+from model.mlp.backends import BACKENDS
 from tests.accuracy import assert_as_accurate, half_precision, relative_error, with_gradients
 
 
@@ -66,11 +68,11 @@ def test_fused_products(caps, tokens, width, hidden, gain, device, gpu_rounding)
 
 
 @pytest.mark.kernel
+@pytest.mark.parametrize("backend", ["triton fp8", pytest.param("triton fused fp8", marks=pytest.mark.hopper)])
 @pytest.mark.parametrize(("tokens", "size"), [(77, 1.0), (256, 1e-7)])
-def test_fp8_stays_within_its_rounding_at_any_size_of_gradient(tokens, size, device, gpu_rounding):
+def test_fp8_stays_within_its_rounding_at_any_size_of_gradient(tokens, size, backend, device, gpu_rounding):
     """e4m3 rounds by 2.7% RMS and e5m2 by 5.3%. Each result passes through at most six of one and one of the other."""
-    from model.mlp.backends.fp8 import fp8_mlp
-
+    fp8_mlp = load("model.mlp.backends", BACKENDS[backend].code)
     inputs, upstream = tensors(tokens, 48, 80, device, torch.bfloat16 if device.type == "cuda" else torch.float32)
     function = torch.compile(
         lambda *t: fp8_mlp(*t, 4.0, 25.0), fullgraph=True, backend="inductor" if device.type == "cuda" else "aot_eager"
@@ -87,12 +89,20 @@ def test_fp8_transposes_are_exact_under_tritons_own_assembler(tmp_path):
 import torch
 from losses.backends.kernel import fp8_softmax
 from model.mlp.backends.fp8 import _activation, _gradients
+from model.mlp.backends.fused_fp8 import gate_up_gradient, project_and_gate
+from model.backends.fp8_kernel import quantize_both_ways, transpose
 def same(a, b):
     return torch.equal(a.view(torch.uint8), b.view(torch.uint8).T)
 x, rows = torch.randn(256, 4096, device="cuda", dtype=torch.bfloat16), torch.ones(256, device="cuda")
 grad, activation_t, grad_t = _gradients(x, x[:, :2048], 4.0, 25.0)
 assert same(grad, grad_t) and same(_activation(x, 4.0, 25.0), activation_t)
 assert same(fp8_softmax(x, rows.long(), rows, rows, grad_t), grad_t)
+x8, x8_t, unit = quantize_both_ways(x)
+assert same(x8, x8_t) and same(x8, transpose(x8))
+if torch.cuda.get_device_capability()[0] == 9:
+    activation, activation_t, slopes = project_and_gate(x8, x8, unit * unit / 64, 4.0, 25.0)
+    grad, grad_t = gate_up_gradient(x8, x8[:128], unit * unit / 64, slopes)
+    assert same(activation, activation_t) and same(grad, grad_t) and grad.float().std() > 0.1
 """
     environment = {key: value for key, value in os.environ.items() if key != "TRITON_PTXAS_PATH"}
     subprocess.run([sys.executable, "-c", program], env=environment | {"TRITON_CACHE_DIR": str(tmp_path)}, check=True)

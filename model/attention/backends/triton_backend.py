@@ -40,6 +40,22 @@ class Saved(NamedTuple):
     out: Tensor
     lse: Tensor  # in base 2
     furthest: Tensor  # for each span of queries, the first key that counts
+    gate: Tensor | None = None  # which `out` is multiplied by: [rows, length, heads], contiguous and in fp32
+
+
+class Parts(NamedTuple):
+    """Each is [rows, length, its heads, head_dim], and may be a view. The launches take these in place of `qkv` too."""
+
+    q: Tensor
+    k: Tensor
+    v: Tensor
+
+
+def split_heads(qkv: Tensor | Parts, heads: int) -> Parts:
+    if isinstance(qkv, Parts):
+        return qkv
+    key_heads = (qkv.shape[2] - heads) // 2
+    return Parts(*qkv.contiguous().split([heads, key_heads, key_heads], 2))
 
 
 def _channels(x: Tensor) -> int:
@@ -47,16 +63,13 @@ def _channels(x: Tensor) -> int:
     return max(16, triton.next_power_of_2(x.shape[-1]))
 
 
-def _key_heads(qkv: Tensor, shape: Shape) -> int:
-    return (qkv.shape[2] - shape.heads) // 2
-
-
 def _tiled(x: Tensor, tokens: int) -> TensorDescriptor:
     """Addresses x in tiles of that many tokens of one head."""
     rows, length, heads, head_dim = x.shape
+    row_stride, token_stride = (max(stride, head_dim) for stride in x.stride()[:2])  # that of a size of 1 may be 1
     # Heads before tokens: a tile whose leading sizes are 1 can stay in shared memory instead of registers.
     sizes = [rows, heads, length, head_dim]
-    strides = [length * heads * head_dim, head_dim, heads * head_dim, 1]
+    strides = [row_stride, head_dim, token_stride, 1]
     return TensorDescriptor(x, sizes, strides, [1, 1, tokens, _channels(x)])
 
 
@@ -65,24 +78,29 @@ def _per_query(x: Tensor, length: int, tokens: int) -> TensorDescriptor:
     return TensorDescriptor(x, [len(x), length], [x.shape[1], 1], [1, tokens])
 
 
-def _grid(qkv: Tensor, heads: int, tokens: int) -> tuple[int, int, int]:
-    """[the heads of a few rows, tiles, groups of rows]"""
-    rows, length = qkv.shape[:2]
+def _grid(x: Tensor, tokens: int) -> tuple[int, int, int]:
+    """[the heads of a few rows, tiles, groups of rows], over q or over k."""
+    rows, length, heads, _ = x.shape
     rows_together = math.gcd(rows, ROWS_IN_FLIGHT)
     return rows_together * heads, triton.cdiv(length, tokens), rows // rows_together
 
 
-def _constants(qkv: Tensor, shape: Shape, tile: Tile) -> dict[str, int | float]:
-    """The arguments that all three kernels take."""
+def _arguments(parts: Parts, shape: Shape, tile: Tile) -> dict[str, Any]:
+    """Those that all three kernels take."""
+    q, k, v = parts
     return {
+        "queries": _tiled(q, tile.queries),
+        "keys": _tiled(k, tile.keys),
+        "values": _tiled(v, tile.keys),
+        "length": q.shape[1],
         "HEADS": shape.heads,
-        "KEY_HEADS": _key_heads(qkv, shape),
-        "CHANNELS": _channels(qkv),
-        "SCALE": qkv.shape[3] ** -0.5,
+        "KEY_HEADS": k.shape[2],
+        "CHANNELS": _channels(q),
+        "SCALE": q.shape[3] ** -0.5,
         "CAP": shape.cap,
         "ALIBI": shape.alibi,
         "CAP_FIRST": shape.cap_first,
-        "APPROX": shape.approx_tanh and is_nvidia(qkv.device),
+        "APPROX": shape.approx_tanh and is_nvidia(q.device),
         "QUERIES": tile.queries,
         "KEYS": tile.keys,
         "num_warps": tile.warps,
@@ -90,30 +108,28 @@ def _constants(qkv: Tensor, shape: Shape, tile: Tile) -> dict[str, int | float]:
     }
 
 
-def launch_forward(qkv: Tensor, first: Tensor, saved: Saved, shape: Shape, tile: Tile) -> None:
+def launch_forward(qkv: Tensor | Parts, first: Tensor, saved: Saved, shape: Shape, tile: Tile) -> None:
     """Fill `saved`."""
-    cap_bounds_weights = 0 < shape.cap <= LARGEST_CAP_WITHOUT_MAX and qkv.dtype != torch.float16
-    forward_kernel[_grid(qkv, shape.heads, tile.queries)](
-        queries=_tiled(qkv, tile.queries),
-        keys=_tiled(qkv, tile.keys),
+    parts = split_heads(qkv, shape.heads)
+    cap_bounds_weights = 0 < shape.cap <= LARGEST_CAP_WITHOUT_MAX and parts.q.dtype != torch.float16
+    forward_kernel[_grid(parts.q, tile.queries)](
         out=_tiled(saved.out, tile.queries),
         lse_ptr=saved.lse,
         furthest_ptr=saved.furthest,
         first_ptr=first,
-        length=qkv.shape[1],
+        gate_ptr=saved.gate,
         RUNNING_MAX=not cap_bounds_weights,
-        **_constants(qkv, shape, tile),
+        **_arguments(parts, shape, tile),
     )
 
 
 def launch_grad_q(
-    qkv: Tensor, first: Tensor, saved: Saved, grad_out: Tensor, delta: Tensor, grad: Tensor, shape: Shape, tile: Tile,
-    transposed: Tensor | None = None,
+    qkv: Tensor | Parts, first: Tensor, saved: Saved, grad_out: Tensor, delta: Tensor, grad: Tensor, shape: Shape,
+    tile: Tile, transposed: Tensor | None = None,
 ) -> None:  # fmt: skip
     """Fill the queries' part of `grad`, and `delta`."""
-    grad_q_kernel[_grid(qkv, shape.heads, tile.queries)](
-        queries=_tiled(qkv, tile.queries),
-        keys=_tiled(qkv, tile.keys),
+    parts = split_heads(qkv, shape.heads)
+    grad_q_kernel[_grid(parts.q, tile.queries)](
         out=_tiled(saved.out, tile.queries),
         grad_out=_tiled(grad_out, tile.queries),
         grad_qkv=_tiled(grad, tile.queries),
@@ -121,50 +137,49 @@ def launch_grad_q(
         delta_ptr=delta,
         furthest_ptr=saved.furthest,
         first_ptr=first,
-        length=qkv.shape[1],
+        gate_ptr=saved.gate,
         transposed_ptr=transposed,
         tokens=None if transposed is None else transposed.shape[1],
-        HEAD_DIM=qkv.shape[3],
+        HEAD_DIM=grad.shape[3],
         HELD=tile.held,
         maxnreg=168 if tile.held and transposed is not None else None,  # three programs still fit a multiprocessor
-        **_constants(qkv, shape, tile),
+        **_arguments(parts, shape, tile),
     )
 
 
 def launch_grad_kv(
-    qkv: Tensor, last: Tensor, saved: Saved, grad_out: Tensor, delta: Tensor, grad: Tensor, shape: Shape, tile: Tile,
-    transposed: Tensor | None = None,
+    qkv: Tensor | Parts, last: Tensor, saved: Saved, grad_out: Tensor, delta: Tensor, grad: Tensor, shape: Shape,
+    tile: Tile, transposed: Tensor | None = None,
 ) -> None:  # fmt: skip
     """Fill the keys' and the values' part of `grad`."""
-    length = qkv.shape[1]
-    grad_kv_kernel[_grid(qkv, _key_heads(qkv, shape), tile.keys)](
-        queries=_tiled(qkv, tile.queries),
-        keys=_tiled(qkv, tile.keys),
+    parts = split_heads(qkv, shape.heads)
+    length = grad.shape[1]
+    grad_kv_kernel[_grid(parts.k, tile.keys)](
         grad_out=_tiled(grad_out, tile.queries),
         grad_qkv=_tiled(grad, tile.keys),
         lses=_per_query(saved.lse, length, tile.queries),
         deltas=_per_query(delta, length, tile.queries),
         furthest_ptr=saved.furthest,
         last_ptr=last,
-        length=length,
         transposed_ptr=transposed,
         tokens=None if transposed is None else transposed.shape[1],
-        HEAD_DIM=qkv.shape[3],
-        **_constants(qkv, shape, tile),
+        HEAD_DIM=grad.shape[3],
+        **_arguments(parts, shape, tile),
     )
 
 
 def launch_backward(
-    qkv: Tensor, first: Tensor, last: Tensor, saved: Saved, grad_out: Tensor, grad: Tensor, shape: Shape,
+    qkv: Tensor | Parts, first: Tensor, last: Tensor, saved: Saved, grad_out: Tensor, grad: Tensor, shape: Shape,
     transposed: Tensor | None = None,
-) -> None:  # fmt: skip
-    """Fill `grad`, and `transposed` [channels, tokens] with the same values."""
-    qkv = qkv.contiguous()
+) -> Tensor:  # fmt: skip
+    """Fill `grad`, and `transposed` [channels, tokens] with the same values. Returns the gate's gradient, as `lse`."""
+    parts = split_heads(qkv, shape.heads)
     grad_out = grad_out.contiguous()
     delta = torch.empty_like(saved.lse)
-    tiles = triton_tiles(qkv.device, qkv.dtype, qkv.shape[3])
-    launch_grad_q(qkv, first, saved, grad_out, delta, grad, shape, tiles.grad_q, transposed)
-    launch_grad_kv(qkv, last, saved, grad_out, delta, grad, shape, tiles.grad_kv, transposed)
+    tiles = triton_tiles(grad.device, parts.q.dtype, grad.shape[3])
+    launch_grad_q(parts, first, saved, grad_out, delta, grad, shape, tiles.grad_q, transposed)
+    launch_grad_kv(parts, last, saved, grad_out, delta, grad, shape, tiles.grad_kv, transposed)
+    return delta
 
 
 @torch.library.custom_op("capstan::attention", mutates_args=())
@@ -172,15 +187,15 @@ def triton_attention(
     qkv: Tensor, first: Tensor, last: Tensor, heads: int, cap: float, alibi: bool, cap_first: bool, approx_tanh: bool
 ) -> tuple[Tensor, Tensor, Tensor]:
     """Takes the fields of `Shape`, and returns those of `Saved`: a custom op knows no named tuples."""
-    outputs = _empty_outputs(qkv, first, last, heads)
+    outputs = empty_outputs(qkv, first, last, heads)
     shape = Shape(heads, cap, alibi, cap_first, approx_tanh)
     tiles = triton_tiles(qkv.device, qkv.dtype, qkv.shape[3])
-    launch_forward(qkv.contiguous(), first, Saved(*outputs), shape, tiles.forward)
+    launch_forward(qkv, first, Saved(*outputs), shape, tiles.forward)
     return outputs
 
 
 @triton_attention.register_fake
-def _empty_outputs(
+def empty_outputs(
     qkv: Tensor, first: Tensor, last: Tensor, heads: int, *settings: object
 ) -> tuple[Tensor, Tensor, Tensor]:
     rows, length, _, head_dim = qkv.shape

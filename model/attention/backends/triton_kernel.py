@@ -1,11 +1,14 @@
 """Triton kernels for causal attention with softcap and ALiBi over packed documents.
 
-They read q, k and v where the projection left them, in [rows, length, heads + 2 * key heads, head_dim], and write the
-gradient in that layout. Tensor descriptors do the addressing, so tiles past the row's or the head's end read as 0.
+They read q, k and v wherever they lie, and write one gradient [rows, length, heads + 2 * key heads, head_dim], as the
+projection takes it. Tensor descriptors do the addressing, so tiles past the row's or the head's end read as 0.
 The mask is each query's first key, or for dk and dv each key's last query. Scores are kept in base 2.
 
 ALiBi leaves most heads no weight on distant keys. The forward pass notes the furthest key tile that counts for each
 span of queries, and the backward pass goes no further.
+
+An output gate divides the softmax's sum. The backward pass then finds weights that already hold the gate, and its
+`delta` is the gate's gradient.
 """
 
 import triton
@@ -14,6 +17,7 @@ import triton.language as tl
 LOG2E = tl.constexpr(1.4426950408889634)
 SPAN = tl.constexpr(64)  # divides the query tiles of the forward and dq kernels
 NEGLIGIBLE = tl.constexpr(2.0**-30)  # a key tile's share of a query's attention
+SMALLEST_GATE = tl.constexpr(2.0**-24)  # in place of 0, which nothing can be divided by
 
 
 @triton.jit
@@ -126,6 +130,12 @@ def _query_tile(first_ptr, length, QUERIES: tl.constexpr):
 
 
 @triton.jit
+def _gate(gate_ptr, row, head, i, length, HEADS: tl.constexpr):
+    gate = tl.load(gate_ptr + ((row * length + i) * HEADS + head), i < length, 1.0)
+    return tl.maximum(gate, SMALLEST_GATE)
+
+
+@triton.jit
 def _last_span(furthest_ptr, start, stop, last_query):
     """The last span, up to `last_query`, that needs keys before `stop`. -1 if none does."""
     found = -1
@@ -148,14 +158,14 @@ def _hold(x, HELD: tl.constexpr):
 
 @triton.jit
 def forward_kernel(
-    queries, keys, out, lse_ptr, furthest_ptr, first_ptr, length,
+    queries, keys, values, out, lse_ptr, furthest_ptr, first_ptr, gate_ptr, length,
     HEADS: tl.constexpr, KEY_HEADS: tl.constexpr, CHANNELS: tl.constexpr,
     SCALE: tl.constexpr, CAP: tl.constexpr, ALIBI: tl.constexpr, CAP_FIRST: tl.constexpr, APPROX: tl.constexpr,
     RUNNING_MAX: tl.constexpr, QUERIES: tl.constexpr, KEYS: tl.constexpr,
 ):  # fmt: skip
     """One program takes a tile of one head's queries. Without RUNNING_MAX, the cap keeps the weights in range."""
     row, head = _row_and_head(HEADS)
-    key_head = HEADS + head // (HEADS // KEY_HEADS)
+    key_head = head // (HEADS // KEY_HEADS)
     slope = _slope(head, HEADS)
     start, stop, first_keys, latest_first_key = _query_tile(first_ptr + row * length, length, QUERIES)
     reach = _reach(slope, length, CAP, ALIBI, CAP_FIRST)
@@ -173,7 +183,7 @@ def forward_kernel(
     for tiles_back in range(nearest_tile - earliest_key // KEYS + 1):
         key_start = (nearest_tile - tiles_back) * KEYS
         k = _load(keys, row, key_head, key_start)
-        v = _load(keys, row, key_head + KEY_HEADS, key_start)
+        v = _load(values, row, key_head, key_start)
         scores, _ = _scores(_dot(q, k.T), key_start - i, offsets, slope, SCALE, CAP, ALIBI, CAP_FIRST, APPROX)
         partly_hidden = (key_start < latest_first_key) | (key_start + KEYS > start)
         if RUNNING_MAX:
@@ -197,6 +207,8 @@ def forward_kernel(
 
     sees_nothing = mass == 0
     mass = tl.where(sees_nothing, 1.0, mass)
+    if gate_ptr is not None:
+        mass /= _gate(gate_ptr, row, head, i, length, HEADS)
     _store(out, row, head, start, total * (1 / mass)[:, None])
     per_query = (row * HEADS + head) * (tl.cdiv(length, 4) * 4) + i
     tl.store(lse_ptr + per_query, tl.where(sees_nothing, 0.0, peak + tl.log2(mass)), i < length)
@@ -207,7 +219,7 @@ def forward_kernel(
 
 @triton.jit
 def grad_q_kernel(
-    queries, keys, out, grad_out, grad_qkv, lse_ptr, delta_ptr, furthest_ptr, first_ptr, length,
+    queries, keys, values, out, grad_out, grad_qkv, lse_ptr, delta_ptr, furthest_ptr, first_ptr, gate_ptr, length,
     transposed_ptr, tokens, HEAD_DIM: tl.constexpr,
     HEADS: tl.constexpr, KEY_HEADS: tl.constexpr, CHANNELS: tl.constexpr,
     SCALE: tl.constexpr, CAP: tl.constexpr, ALIBI: tl.constexpr, CAP_FIRST: tl.constexpr, APPROX: tl.constexpr,
@@ -215,7 +227,7 @@ def grad_q_kernel(
 ):  # fmt: skip
     """One program takes a tile of one head's queries. It leaves delta = sum(out * grad_out) for `grad_kv_kernel`."""
     row, head = _row_and_head(HEADS)
-    key_head = HEADS + head // (HEADS // KEY_HEADS)
+    key_head = head // (HEADS // KEY_HEADS)
     slope = _slope(head, HEADS)
     start, stop, first_keys, latest_first_key = _query_tile(first_ptr + row * length, length, QUERIES)
     spans = tl.minimum(start + tl.arange(0, QUERIES // SPAN) * SPAN, stop - 1) // SPAN
@@ -227,6 +239,8 @@ def grad_q_kernel(
     upstream = _load(grad_out, row, head, start)
     result = _load(out, row, head, start)
     delta = tl.sum(result.to(tl.float32) * upstream.to(tl.float32), 1)
+    if gate_ptr is not None:
+        delta /= _gate(gate_ptr, row, head, i, length, HEADS)
     per_query = (row * HEADS + head) * (tl.cdiv(length, 4) * 4) + i
     tl.store(delta_ptr + per_query, delta, i < length)
     lse = tl.load(lse_ptr + per_query, i < length, 0.0)
@@ -234,7 +248,7 @@ def grad_q_kernel(
     grad_q = tl.zeros([QUERIES, CHANNELS], tl.float32)
     for key_start in range(earliest_key // KEYS * KEYS, stop, KEYS):
         k = _load(keys, row, key_head, key_start)
-        v = _load(keys, row, key_head + KEY_HEADS, key_start)
+        v = _load(values, row, key_head, key_start)
         dots = _dot(q, k.T)
         grad_weights = _dot(upstream, v.T)
         scores, derivative = _scores(dots, key_start - i, offsets, slope, SCALE, CAP, ALIBI, CAP_FIRST, APPROX)
@@ -249,7 +263,7 @@ def grad_q_kernel(
 
 @triton.jit
 def grad_kv_kernel(
-    queries, keys, grad_out, grad_qkv, lses, deltas, furthest_ptr, last_ptr, length,
+    queries, keys, values, grad_out, grad_qkv, lses, deltas, furthest_ptr, last_ptr, length,
     transposed_ptr, tokens, HEAD_DIM: tl.constexpr,
     HEADS: tl.constexpr, KEY_HEADS: tl.constexpr, CHANNELS: tl.constexpr,
     SCALE: tl.constexpr, CAP: tl.constexpr, ALIBI: tl.constexpr, CAP_FIRST: tl.constexpr, APPROX: tl.constexpr,
@@ -270,8 +284,8 @@ def grad_kv_kernel(
     earliest_last_query = tl.load(last_ptr + start)
     latest_query = tl.load(last_ptr + stop - 1)
 
-    k = _load(keys, row, HEADS + key_head, start)
-    v = _load(keys, row, HEADS + KEY_HEADS + key_head, start)
+    k = _load(keys, row, key_head, start)
+    v = _load(values, row, key_head, start)
     grad_k = tl.zeros([KEYS, CHANNELS], tl.float32)
     grad_v = tl.zeros([KEYS, CHANNELS], tl.float32)
     for member in range(GROUP):

@@ -48,17 +48,35 @@ def _fp8_needs(config: DecoderConfig, device: torch.device, dtype: torch.dtype) 
     }
 
 
+def _fused_fp8_needs(config: DecoderConfig, device: torch.device, dtype: torch.dtype) -> Needs:
+    return {
+        **_fp8_needs(config, device, dtype),
+        "a Hopper GPU": is_hopper(device),
+        "model.mlp.backend=auto": config.mlp.backend == "auto",
+    }
+
+
 class Backend(NamedTuple):
     computes: str
     code: str | None = None  # module.function
     needs: Callable[[DecoderConfig, torch.device, torch.dtype], Needs] = _no_needs
     tolerances: tuple[float, float] = (0.01, 0.01)  # on ordinary values and at the caps; bf16 rounds by 0.004
     dtype: torch.dtype = torch.float32  # to try it in, unless the caller names one
+    validates_on: str | None = None  # the backend that it takes without gradients, whose trial is also the finer
 
 
 # fp8 rounds by 0.09, and by 0.4 at the caps, where its error in a gate is as wide as the sigmoid.
+_FP8 = (0.15, 0.6)
 BACKENDS = {
-    "triton fp8": Backend("SiTU-GLU, with all products in fp8", "fp8.fp8_mlp", _fp8_needs, (0.15, 0.6), torch.bfloat16),
+    "triton fused fp8": Backend(
+        "SiTU-GLU inside fp8 products",
+        "fused_fp8.fused_fp8_mlp",
+        _fused_fp8_needs,
+        _FP8,
+        torch.bfloat16,
+        "triton fused",
+    ),
+    "triton fp8": Backend("SiTU-GLU between fp8 products", "fp8.fp8_mlp", _fp8_needs, _FP8, torch.bfloat16, "triton"),
     "triton fused": Backend("SiTU-GLU inside its products", "fused.fused_mlp", _fused_needs, dtype=torch.bfloat16),
     "triton": Backend("SiTU-GLU as one kernel between its products", "glu.triton_mlp", _glu_needs),
     "torch": Backend("whatever layer.py says"),
@@ -67,7 +85,7 @@ BACKENDS = {
 
 def choose(config: DecoderConfig, device: torch.device, dtype: torch.dtype) -> Choice:
     if config.fp8:
-        names, setting = ["triton fp8"], "model.fp8=true"
+        names, setting = ["triton fused fp8", "triton fp8"], "model.fp8=true"
     elif config.mlp.backend != "auto":
         names, setting = [config.mlp.backend], f"model.mlp.backend={config.mlp.backend}"
     else:
@@ -82,8 +100,8 @@ def switch(mlp: "MLP", name: str, device: torch.device, dtype: torch.dtype | Non
     if backend.code is None:
         return
     dtype = dtype or backend.dtype
-    if name == "triton fp8":  # it validates on `triton`, whose trial is also the finer
-        switch(mlp, "triton", device, dtype)
+    if backend.validates_on:
+        switch(mlp, backend.validates_on, device, dtype)
         mlp.kernel = None
 
     kernel = load(__package__, backend.code)
