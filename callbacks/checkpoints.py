@@ -17,7 +17,7 @@ from capstan.run.folder import RunFolder
 from capstan.run.storage.checkpoint_io import saved_step, step_of
 from capstan.run.storage.files import copy, link, set_aside
 from capstan.run.trainer import RunTrainer
-from model.checks.footprint import state_memory
+from model.checks.footprint import checkpoint_size
 from model.settings import Count, Positive
 
 LARGEST_IN_BACKGROUND = 4e9  # bytes. The copy takes main memory, and a larger model's steps dwarf its saves anyway
@@ -50,7 +50,7 @@ class Checkpoints(RunCallback):
 
     def setup(self, trainer: Any, pl_module: Any, stage: str) -> None:
         run, decoder = trainer.folder, pl_module.decoder
-        size = state_memory(decoder, pl_module.optim.name) - 4 * sum(p.numel() for p in decoder.parameters())
+        size = checkpoint_size(decoder, pl_module.optim.name, pl_module.optim.sparse_tables)
         if trainer.average:
             size += 4 * sum(p.numel() for p in decoder.parameters() if p.requires_grad)
         if self.background == "auto":
@@ -70,6 +70,10 @@ class Checkpoints(RunCallback):
         trainer.save_after = time.monotonic() + self.seconds
         if trainer.is_global_zero and trainer.folder.in_place:
             self._tidy(trainer.folder)
+
+    def on_train_start(self, trainer: Any, pl_module: LightningModule) -> None:
+        if self.background and trainer.is_global_zero and not pl_module.sharded:
+            trainer.saver.reserve(weight for weight in pl_module.parameters() if weight.requires_grad)
 
     def _tidy(self, run: RunFolder) -> None:
         """At a resume: finish what a kill or a damaged file interrupted, and rename what would be overwritten."""

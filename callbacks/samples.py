@@ -55,6 +55,7 @@ class Samples(RunCallback):
         self.prompts, self.every_n_steps = prompts, every_n_steps
         self.rows: list[dict[str, Any]] = []
         self.paths = ""
+        self._cache_checks: tuple[bool, bool] | None = None
         self.chat: Chat | None = None
         self._encoded: list[tuple[str, list[int]]] = []  # each prompt's text and ids
 
@@ -90,12 +91,21 @@ class Samples(RunCallback):
         weights = decoder.state_dict()
         if trainer.at_last_step or trainer.world_size == 1:
             self.job.finish()
-            self._sample(trainer, step, _generator(decoder, weights))
+            self._sample(trainer, step, self._generator(decoder, weights))
         elif self.job.backlog:
             say(f"Leaving out the samples of step {step}, since earlier ones are not done.")
         else:
             copies = {name: t.to("cpu", copy=True) for name, t in weights.items()}
-            self.job.submit(self._sample, trainer, step, _generator(decoder, copies))
+            self.job.submit(self._sample, trainer, step, self._generator(decoder, copies))
+
+    def _generator(self, decoder: Decoder, weights: Mapping[str, Tensor]) -> Generator:
+        """For the training thread to call: its trials borrow torch's random state."""
+        weights = {name: weight.cpu() if weight.is_mps else weight for name, weight in weights.items()}  # no fp64
+        twin = plain_decoder(decoder.config, weights)
+        in_bf16 = twin.head_weight.is_cuda and decoder.dtype == torch.bfloat16
+        generator = Generator(twin, torch.bfloat16 if in_bf16 else None, self._cache_checks)
+        self._cache_checks = generator.cache_checks
+        return generator
 
     def _sample(self, trainer: RunTrainer, step: int, generator: Generator) -> None:
         tokenizer = trainer.datamodule.tokenizer
@@ -126,10 +136,3 @@ class Samples(RunCallback):
                 say(f"Sampled with {self.paths}")
             prompt, new = latest[0]["prompt"], latest[0]["continuation"]
             say(f"Sample: {prompt!r} gets the answer {new!r}" if self.chat else f"Sample: {prompt + new!r}")
-
-
-def _generator(decoder: Decoder, weights: Mapping[str, Tensor]) -> Generator:
-    """For the training thread to call: its trials borrow torch's random state."""
-    twin = plain_decoder(decoder.config, {name: t.cpu() if t.is_mps else t for name, t in weights.items()})  # no fp64
-    in_bf16 = twin.head_weight.is_cuda and decoder.dtype == torch.bfloat16
-    return Generator(twin, torch.bfloat16 if in_bf16 else None)

@@ -94,6 +94,9 @@ def main(capability):
         x, weight = torch.empty(64, 768, **half), torch.empty(4096, 768, **half)
         fused_head_pass(x, weight[:4000], per_row.long(), per_row, 1e-4, 64)
         muon_kernel.triton_symmetric_product(*[weight[None, :768].half()] * 2, (1.0, 2.0, 3.0))
+        taken, matrices = torch.tensor(True), [weight.float()]
+        directions = muon_kernel.triton_advance(matrices, matrices, per_row[0], taken, 0.9, torch.bfloat16)
+        muon_kernel.triton_apply(matrices, directions.half(), 2.0, per_row[0], 0.1, True)
         with mock.patch.object(mlp_fused, "is_nvidia", return_value=True):
             kept = mlp_fused.project_and_gate(x, weight, 4.0, 25.0)
             mlp_fused.gate_up_gradient(x, weight.view(768, -1)[:, :2048], *kept, 4.0, 25.0)

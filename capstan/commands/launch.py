@@ -4,9 +4,6 @@ A child starts with no memory, compile state or W&B run from earlier jobs, and L
 from `sys.argv`, sees one job's overrides instead of the whole sweep.
 """
 
-import atexit
-import gc
-import importlib
 import json
 import math
 import os
@@ -25,6 +22,7 @@ from hydra.errors import CompactHydraException
 from hydra.types import RunMode
 from omegaconf import DictConfig, OmegaConf
 
+from capstan.commands.imports import import_libraries
 from capstan.config.extras import require_extras
 from capstan.config.resume import with_saved_settings
 from capstan.recipe import offer_recipe
@@ -65,19 +63,10 @@ def run_job(train: Callable[[DictConfig, Sequence[str]], float], cfg: DictConfig
     if HydraConfig.get().mode == RunMode.MULTIRUN:
         return _run_child(script, _unnamed(cfg))
     exits_after_the_run.set()
-    _import_libraries()
+    import_libraries()
     with refusals():
         cfg = with_saved_settings(cfg, str(HydraConfig.get().job.config_name), list(HydraConfig.get().overrides.task))
         return train(cfg, [sys.executable, *sys.argv])
-
-
-def _import_libraries() -> None:
-    """They make objects that last, and each of Python's collections would visit them all: two seconds of a start."""
-    gc.disable()
-    importlib.import_module("capstan.config.parts")
-    gc.freeze()
-    gc.enable()
-    atexit.register(gc.unfreeze)  # or Triton reports them as leaks
 
 
 def _unnamed(cfg: DictConfig) -> list[str]:

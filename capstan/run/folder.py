@@ -58,6 +58,7 @@ class RunFolder:
         self.same_validation = True  # as before the resume
         self._earlier_flops = 0.0  # of the steps before this process
         self._step_flops = 0.0
+        self._tokenizer: dict[str, Any] = {}  # its state, which takes a tenth of a second to make
         self._unique = unique or path is None
         self._lock: IO[str] | None = None
 
@@ -94,6 +95,7 @@ class RunFolder:
         if trainer.is_global_zero and not self._lock:
             self._claim()
         data = trainer.datamodule
+        self._tokenizer = data.tokenizer.state()
         view = flatten({"data": data.identity(), **{group: self.config[group] for group in ("model", "loss", "optim")}})
         view["minutes"] = self.config.get("minutes")
         view["trainer.average_weights"] = self.config["trainer"].get("average_weights")
@@ -143,7 +145,7 @@ class RunFolder:
             self.notes.append("This file system has no locks, so nothing keeps a second process out of this folder.")
 
     def open(self, trainer: Any) -> None:
-        tokenizer = trainer.datamodule.tokenizer.state().get("json")
+        tokenizer = self._tokenizer.get("json")
         in_the_way = [*FILES, "tokenizer.json"] if tokenizer else FILES
         for name in self.edited if self.in_place else in_the_way:
             if (self.path / name).is_file() and (self.path / name).stat().st_size:
@@ -202,7 +204,7 @@ class RunFolder:
         return {
             "format_version": FORMAT_VERSION,
             "model": trainer.module.decoder.config.to_dict(),
-            "tokenizer": data.tokenizer.state(),
+            "tokenizer": self._tokenizer,
             "config": self.config,
             "steps": trainer.max_steps,
             "data": data.identity(),

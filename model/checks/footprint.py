@@ -51,12 +51,24 @@ class _Tables(NamedTuple):
 def state_memory(
     decoder: Decoder, optimizer: str = "adamw", ranks: int = 1, sharded: bool = False, extras: Extras = _NO_EXTRAS
 ) -> int:
-    """Bytes of a rank's weights, gradients and optimizer state, all fp32. AdamW keeps two moments, and Muon one."""
+    """Bytes of a rank's weights, gradients and optimizer state, all fp32."""
     sizes = _sizes(decoder)
     tables = _tables(decoder, sharded, extras)
-    moments = 2 * (sizes.trained - tables.by_row) - (sizes.muon if optimizer == "muon" else 0)
+    moments = _moments(sizes, optimizer, tables.by_row)
     gradients = sizes.trained - tables.sparse + tables.by_token
     return 4 * (sizes.all + gradients + moments) // (ranks if sharded else 1)
+
+
+def checkpoint_size(decoder: Decoder, optimizer: str, sparse_tables: bool) -> int:
+    """Bytes of the weights and the optimizer's state. Of a model with adapters, only those are saved."""
+    sizes = _sizes(decoder)
+    by_row = _count(value_tables(decoder)) if sparse_tables else 0
+    return 4 * (sizes.trained + _moments(sizes, optimizer, by_row))
+
+
+def _moments(sizes: _Sizes, optimizer: str, by_row: int) -> int:
+    """AdamW keeps two for each weight, Muon one, and a table that is updated by row next to none."""
+    return 2 * (sizes.trained - by_row) - (sizes.muon if optimizer == "muon" else 0)
 
 
 def gpu_memory(

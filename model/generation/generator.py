@@ -33,13 +33,19 @@ class Generator:
     """Decodes in `dtype`, on the decoder's device. Keep it between calls: it reuses its cache and its CUDA graphs.
 
     In a dtype other than that of the weights it works on a copy of them, which later training does not reach.
+    `cache_checks` are those of an earlier generator of the same model, and spare trying its cache again.
     """
 
-    def __init__(self, decoder: Decoder, dtype: torch.dtype | None = None) -> None:
+    def __init__(
+        self, decoder: Decoder, dtype: torch.dtype | None = None, cache_checks: tuple[bool, bool] | None = None
+    ) -> None:
         self.device = decoder.head_weight.device
         self.decoder, self.paths = for_decoding(decoder, dtype or decoder.dtype)
-        self.fixed = cache_is_exact(decoder, fixed=True)
-        self.cached = self.fixed or cache_is_exact(decoder)
+        if cache_checks is None:
+            fixed = cache_is_exact(decoder, fixed=True)
+            cache_checks = fixed, fixed or cache_is_exact(decoder)
+        self.cache_checks = cache_checks
+        self.fixed, self.cached = cache_checks
         self.paths["step"] = self._describe_step()
         self._idle: Step | None = None
 

@@ -9,8 +9,10 @@ import torch
 import torch.distributed as dist
 from torch import Tensor
 
+from model.backends.choice import Choice, Settled, settle
 from model.backends.hardware import has_capability, is_hopper, triton_obstacle
 from model.backends.private import SkipsOnDevice, allow_compiles, copy_each
+from model.backends.proof import Results, compare, trial
 from model.backends.sharding import is_sharded, local
 from model.backends.streams import IN_TURN
 from model.optim.owners import Owners
@@ -51,10 +53,9 @@ def orthogonalize(x: Tensor, symmetric: Callable[..., Tensor] = symmetric_produc
 
 
 def muon_path(device: torch.device) -> str:
-    """The name of the backend that Muon takes on `device`."""
-    if triton_obstacle(device):
-        return "torch"
-    return "triton" if is_hopper(device) else "torch (compiled)"
+    """The name of the backend that Muon takes on `device`, and of one that it had to leave."""
+    name, left = _backend(device)
+    return f"{name}; {left}" if left else name
 
 
 class Muon(SkipsOnDevice):
@@ -201,16 +202,17 @@ def _advance(
 def _normalize(directions: Tensor, matrices_each: int) -> Tensor:
     """Split each direction into that many matrices of norm 1, in fp16 on a GPU."""
     count = len(directions) * matrices_each
-    matrices = _at_least_fp32(directions).reshape(count, -1, directions.shape[-1]).contiguous()
-    norms = torch.linalg.matrix_norm(matrices, keepdim=True)
-    unit = matrices / norms.clamp(min=1e-7)
-    return unit.half() if unit.is_cuda else unit
+    matrices = directions.reshape(count, -1, directions.shape[-1]).contiguous()
+    norms = torch.linalg.vector_norm(matrices, dim=(1, 2), keepdim=True, dtype=_at_least_fp32(matrices))
+    unit = torch.empty_like(matrices, dtype=torch.float16 if matrices.is_cuda else norms.dtype)
+    return torch.div(matrices, norms.clamp(min=1e-7), out=unit)
 
 
 def _even_out(updates: Tensor, mean_squares: Tensor, taken: Tensor) -> Tensor:
     """Divide each row, or each column if there are more of those, by its running RMS. Each matrix keeps its norm."""
     shorter_side = 2 if updates.shape[1] >= updates.shape[2] else 1
-    squares = _at_least_fp32(updates).square().mean(shorter_side)
+    norms = torch.linalg.vector_norm(updates, dim=shorter_side, dtype=_at_least_fp32(updates))
+    squares = norms.square() / updates.shape[shorter_side]
     before = mean_squares.flatten(0, 1)
     after = torch.where(taken, before.lerp(squares, 1 - NORMUON_BETA), before)
     mean_squares.copy_(after.view_as(mean_squares))
@@ -219,7 +221,7 @@ def _even_out(updates: Tensor, mean_squares: Tensor, taken: Tensor) -> Tensor:
     old_total = squares.sum(1, keepdim=True)
     new_total = (squares * factors.square()).sum(1, keepdim=True)
     factors = factors * (old_total / new_total.clamp(min=1e-12)).sqrt()
-    return (updates * factors.unsqueeze(shorter_side)).to(updates.dtype)
+    return updates.mul_(factors.unsqueeze(shorter_side))
 
 
 def _apply(weights: list[Tensor], updates: Tensor, size: float, rate: Tensor, decay: float, cautious: bool) -> None:
@@ -228,12 +230,12 @@ def _apply(weights: list[Tensor], updates: Tensor, size: float, rate: Tensor, de
         weight.sub_(rate * (decay * decayed + size * update))
 
 
-def _at_least_fp32(x: Tensor) -> Tensor:
-    return x.to(torch.promote_types(x.dtype, torch.float32))
+def _at_least_fp32(x: Tensor) -> torch.dtype:
+    return torch.promote_types(x.dtype, torch.float32)
 
 
 class _Passes(NamedTuple):
-    """The functions above, as one device runs them. Compiled, each makes few passes over memory."""
+    """The functions above, as one device runs them."""
 
     advance: Callable[..., Tensor]
     normalize: Callable[..., Tensor]
@@ -244,14 +246,40 @@ class _Passes(NamedTuple):
 
 @functools.cache
 def _passes(device: torch.device) -> _Passes:
-    backend = muon_path(device)
+    return _passes_of(_backend(device).name)
+
+
+def _passes_of(backend: str) -> _Passes:
+    if backend == "triton":
+        from model.optim.muon_kernel import triton_advance, triton_apply, triton_symmetric_product  # Linux only
+
+        return _Passes(triton_advance, _normalize, _even_out, triton_apply, triton_symmetric_product)
     if backend == "torch":
         return _Passes(_advance, _normalize, _even_out, _apply, symmetric_product)
-
-    symmetric = symmetric_product
-    if backend == "triton":
-        from model.optim.muon_kernel import triton_symmetric_product  # Triton exists on Linux only
-
-        symmetric = triton_symmetric_product
     compiled = torch.compile(fullgraph=True, dynamic=False)
-    return _Passes(compiled(_advance), compiled(_normalize), compiled(_even_out), compiled(_apply), symmetric)
+    return _Passes(compiled(_advance), compiled(_normalize), compiled(_even_out), compiled(_apply), symmetric_product)
+
+
+@functools.cache
+def _backend(device: torch.device) -> Settled:
+    if triton_obstacle(device):
+        return Settled("torch")
+    wanted = Choice("triton" if is_hopper(device) else "torch (compiled)")
+    return settle("update", wanted, functools.partial(_prove, device=device), "torch (compiled)", strict=False)
+
+
+def _prove(backend: str, device: torch.device) -> None:
+    """Raise Mismatch unless the kernels move momenta and weights as `_advance` and `_apply` do."""
+
+    def step_with(passes: _Passes, cautious: bool) -> Results:
+        with trial(device):
+            gradients, momenta, weights = torch.randn(3, 2, 32, 48, device=device)
+            divisor = torch.tensor(3.0, device=device)
+            taken = torch.ones((), dtype=torch.bool, device=device)
+            directions = passes.advance(list(gradients), list(momenta), divisor, taken, 0.8, torch.float32)
+            passes.apply(list(weights), directions, 2.0, taken * 0.25, 0.5, cautious)
+        return {"direction": directions, "momentum": momenta, "weight": weights}
+
+    if backend == "triton":
+        for cautious in (False, True):
+            compare(step_with(_passes_of(backend), cautious), step_with(_passes_of("torch"), cautious), 1e-5)

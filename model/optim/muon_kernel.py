@@ -1,5 +1,9 @@
-"""A product that is known to be symmetric: only the tiles from the diagonal upwards are computed, and then mirrored."""
+"""Muon's kernels: a symmetric product, and the two passes over each weight, which would take seconds to compile.
 
+Of the product, only the tiles from the diagonal upwards are computed, and then mirrored.
+"""
+
+import torch
 import triton
 import triton.language as tl
 from torch import Tensor
@@ -8,6 +12,7 @@ TILE = 128  # rows and columns of the result that one program computes
 STEP = 64  # of the shared dimension, in each round of its loop
 WARPS = 4
 STAGES = 3
+BLOCK = 1024  # elements of a weight that one program takes
 
 
 @triton.jit
@@ -55,3 +60,53 @@ def triton_symmetric_product(a: Tensor, b: Tensor, polynomial: tuple[float, floa
         num_warps=WARPS, num_stages=STAGES,
     )  # fmt: skip
     return out
+
+
+@triton.jit
+def _elements(count, BLOCK: tl.constexpr):
+    at = tl.program_id(0).to(tl.int64) * BLOCK + tl.arange(0, BLOCK)
+    return at, at < count
+
+
+@triton.jit
+def advance_kernel(average_ptr, count, gradient_ptr, out_ptr, divisor_ptr, taken_ptr, momentum, BLOCK: tl.constexpr):
+    at, inside = _elements(count, BLOCK)
+    average = tl.load(average_ptr + at, inside)
+    gradient = tl.where(tl.load(taken_ptr), tl.load(gradient_ptr + at, inside) / tl.load(divisor_ptr), average)
+    average += (1 - momentum) * (gradient - average)
+    tl.store(average_ptr + at, average, inside)
+    tl.store(out_ptr + at, gradient + momentum * (average - gradient), inside)
+
+
+@triton.jit
+def apply_kernel(weight_ptr, count, update_ptr, rate_ptr, size, decay, CAUTIOUS: tl.constexpr, BLOCK: tl.constexpr):
+    at, inside = _elements(count, BLOCK)
+    weight = tl.load(weight_ptr + at, inside)
+    update = tl.load(update_ptr + at, inside).to(weight.dtype)
+    decayed = tl.where(weight * update >= 0, weight, 0.0) if CAUTIOUS else weight
+    tl.store(weight_ptr + at, weight - tl.load(rate_ptr) * (decay * decayed + size * update), inside)
+
+
+def _change(target: Tensor, kernel: triton.KernelInterface, *arguments: object) -> None:
+    dense = target.contiguous()
+    kernel[(triton.cdiv(dense.numel(), BLOCK),)](dense, dense.numel(), *arguments, BLOCK)
+    if dense is not target:
+        target.copy_(dense)
+
+
+def triton_advance(
+    gradients: list[Tensor], momenta: list[Tensor], divisor: Tensor, taken: Tensor, momentum: float, dtype: torch.dtype
+) -> Tensor:
+    """See `_advance` in muon.py."""
+    directions = momenta[0].new_empty(len(momenta), *momenta[0].shape, dtype=dtype)
+    for gradient, average, direction in zip(gradients, momenta, directions, strict=True):
+        _change(average, advance_kernel, gradient.contiguous(), direction, divisor, taken, float(momentum))
+    return directions
+
+
+def triton_apply(
+    weights: list[Tensor], updates: Tensor, size: float, rate: Tensor, decay: float, cautious: bool
+) -> None:
+    """See `_apply` in muon.py."""
+    for weight, update in zip(weights, updates.contiguous(), strict=True):
+        _change(weight, apply_kernel, update, rate, size, float(decay), cautious)

@@ -132,6 +132,33 @@ def test_scaled_gradients_and_skipped_steps_leave_no_trace(where, make):
     torch.testing.assert_close(train(make, where, disturb), train(make, where), atol=0, rtol=0)
 
 
+@pytest.mark.kernel
+@pytest.mark.parametrize("taken", [True, False])
+def test_the_kernels_step_as_the_plain_passes_do_in_any_layout(device, taken):
+    def step(backend):
+        passes, is_taken = muon._passes_of(backend), torch.tensor(taken, device=device)
+        gradients, momenta, weights = torch.randn(3, 2, 37, 50, generator=torch.manual_seed(0)).to(device).mT
+        updates = gradients.half()
+        gradients = gradients if taken else gradients * torch.nan
+        directions = passes.advance(list(gradients), list(momenta), 2.0 + is_taken, is_taken, 0.9, torch.float32)
+        passes.apply(list(weights), updates, 3.0, 0.1 * is_taken, 0.6, True)
+        return directions, momenta, weights
+
+    torch.testing.assert_close(step("triton"), step("torch"))
+
+
+@pytest.mark.kernel
+def test_an_edit_to_the_update_is_not_lost_to_the_kernels(device, monkeypatch):
+    monkeypatch.setattr(muon, "triton_obstacle", lambda device: None)
+    monkeypatch.setattr(muon, "is_hopper", lambda device: True)
+    monkeypatch.setattr(muon, "_backend", muon._backend.__wrapped__)
+    assert muon.muon_path(device) == "triton"
+
+    apply = muon._apply
+    monkeypatch.setattr(muon, "_apply", lambda weights, updates, *rest: apply(weights, 1.01 * updates, *rest))
+    assert muon.muon_path(device).startswith("torch (compiled); left triton, since its weight differs")
+
+
 def newton_schulz(x):
     a, b, c = NEWTON_SCHULZ
     for _ in range(5):

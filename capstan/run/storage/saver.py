@@ -1,7 +1,7 @@
 """Every checkpoint goes through here, also those of a ModelCheckpoint, and so gets the run's record."""
 
 import copy
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
 from concurrent import futures
 from pathlib import Path
 from typing import Any
@@ -29,16 +29,29 @@ class Saver(CheckpointIO):
         if "frozen" in self._folder.base:  # the other weights are the base's
             checkpoint["state_dict"] = only_adapters(checkpoint["state_dict"])
         then = self.then
-        if then is None:
+        if then is None and not self._copy:
             return write_checkpoint(checkpoint, Path(path))
+
+        self._copy.clear()
+        self._copy = _in_main_memory(checkpoint, self._trainer.strategy.root_device)
+        if then is None:  # the pinned memory is there, and is the faster way from the GPU
+            return write_checkpoint(self._copy, Path(path))
 
         def write() -> None:
             write_checkpoint(self._copy, Path(path))
             then()
 
-        self._copy.clear()
-        self._copy = _in_main_memory(checkpoint, self._trainer.strategy.root_device)
         self.in_background(write)
+
+    def reserve(self, weights: Iterable[torch.Tensor]) -> None:
+        """Pin memory for a copy of these while the first step compiles. A save gives it back, and takes it again."""
+        shapes = [(weight.shape, weight.dtype) for weight in weights if weight.is_cuda]
+
+        def pin() -> None:
+            self._copy["reserved"] = [torch.empty(shape, dtype=dtype, pin_memory=True) for shape, dtype in shapes]
+
+        if shapes:
+            self.in_background(pin)
 
     def in_background(self, work: Callable[[], None]) -> None:
         """The next save waits for it, and so does the end of the run."""
