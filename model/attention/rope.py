@@ -37,7 +37,5 @@ def _slow_down_low_frequencies(frequencies: Tensor, scaling: Mapping[str, float]
 def rotate(x: Tensor, rotation: Tensor) -> Tensor:
     """Turn x [rows, length, heads, head_dim], in at least fp32."""
     cos, sin = rotation
-    halves = x.to(rotation.dtype).unflatten(-1, (2, -1))
-    signs = torch.arange(-1, 2, 2, device=x.device)[:, None]
-    turned = halves * cos[..., None, :] + halves.flip(-2) * (signs * sin[..., None, :])  # compiled, faster than a cat
-    return turned.flatten(-2).to(x.dtype)
+    first, second = x.to(rotation.dtype).chunk(2, -1)
+    return torch.cat([first * cos - second * sin, second * cos + first * sin], -1).to(x.dtype)
