@@ -69,7 +69,7 @@ def sample_head(states: Tensor, weight: Tensor, targets: Tensor, size: int, draw
     constants = (4 * 2**exponents).to(states.dtype)
     bias_weights = bias[:, None] / (BIAS_CHANNELS * constants.float())
     return Sample(
-        states=torch.cat([states, constants.expand(len(states), -1)], 1),
+        states=torch.cat([states, constants.repeat(len(states), 1)], 1),
         weight=torch.cat([weight.index_select(0, kept), bias_weights.to(weight.dtype)], 1),
         targets=torch.where(valid, new_class[targets], IGNORE_INDEX),
     )

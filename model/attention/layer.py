@@ -70,17 +70,17 @@ class Attention(nn.Module):
     def project(self, x: Normed, context: Context) -> Tensor:
         """q, k and v side by side, as [rows, length, heads + 2 * key_heads, head_dim]."""
         qkv = self.qkv(*x).unflatten(-1, (-1, self.head_dim))
-        switches = (self.q_norm, context.rotation, context.follows, self.value_mix, self.value_embedding)
-        if all(switch is None for switch in switches):
+        sizes = [self.heads, self.key_heads, self.key_heads]
+        if self.q_norm is not None and self.k_norm is not None:
+            q, k, v = qkv.split(sizes, 2)
+            qkv = torch.cat([self.q_norm(q), self.k_norm(k), v], 2)
+        if context.rotation is not None:  # compiled, turning all heads takes half the time of joining q, k and v
+            is_value = torch.arange(sum(sizes), device=qkv.device)[:, None] >= self.heads + self.key_heads
+            qkv = torch.where(is_value, qkv, rotate(qkv, context.rotation))
+        if context.follows is None and self.value_mix is None and self.value_embedding is None:
             return qkv
 
-        q, k, v = qkv.split([self.heads, self.key_heads, self.key_heads], 2)
-        if self.q_norm is not None and self.k_norm is not None:
-            q = self.q_norm(q)
-            k = self.k_norm(k)
-        if context.rotation is not None:
-            q = rotate(q, context.rotation)
-            k = rotate(k, context.rotation)
+        q, k, v = qkv.split(sizes, 2)
         if context.follows is not None:
             k = shift_keys(k, context.follows)
         if self.value_mix is not None:

@@ -22,7 +22,10 @@ class ValueEmbedding(nn.Module):
 
     def forward(self, x: Normed, rows: Tensor, probe: Tensor | None = None) -> Tensor:
         """[batch, length] -> [batch, length, key_heads, head_dim]. A `probe` of zeros takes the table's gradient."""
-        values = self.table(rows) if probe is None else F.embedding(rows, self.table.weight.detach()) + probe
+        if probe is None:
+            values = self.table(rows)
+        else:
+            values = F.embedding(rows, self.table.weight.detach()).to(probe.dtype) + probe
         return self.gate(x) * values.unflatten(-1, (self.heads, -1))
 
 

@@ -202,17 +202,16 @@ def _advance(
 def _normalize(directions: Tensor, matrices_each: int) -> Tensor:
     """Split each direction into that many matrices of norm 1, in fp16 on a GPU."""
     count = len(directions) * matrices_each
-    matrices = directions.reshape(count, -1, directions.shape[-1]).contiguous()
-    norms = torch.linalg.vector_norm(matrices, dim=(1, 2), keepdim=True, dtype=_at_least_fp32(matrices))
-    unit = torch.empty_like(matrices, dtype=torch.float16 if matrices.is_cuda else norms.dtype)
-    return torch.div(matrices, norms.clamp(min=1e-7), out=unit)
+    matrices = _at_least_fp32(directions).reshape(count, -1, directions.shape[-1]).contiguous()
+    norms = torch.linalg.matrix_norm(matrices, keepdim=True)
+    unit = matrices / norms.clamp(min=1e-7)
+    return unit.half() if unit.is_cuda else unit
 
 
 def _even_out(updates: Tensor, mean_squares: Tensor, taken: Tensor) -> Tensor:
     """Divide each row, or each column if there are more of those, by its running RMS. Each matrix keeps its norm."""
     shorter_side = 2 if updates.shape[1] >= updates.shape[2] else 1
-    norms = torch.linalg.vector_norm(updates, dim=shorter_side, dtype=_at_least_fp32(updates))
-    squares = norms.square() / updates.shape[shorter_side]
+    squares = _at_least_fp32(updates).square().mean(shorter_side)
     before = mean_squares.flatten(0, 1)
     after = torch.where(taken, before.lerp(squares, 1 - NORMUON_BETA), before)
     mean_squares.copy_(after.view_as(mean_squares))
@@ -221,7 +220,7 @@ def _even_out(updates: Tensor, mean_squares: Tensor, taken: Tensor) -> Tensor:
     old_total = squares.sum(1, keepdim=True)
     new_total = (squares * factors.square()).sum(1, keepdim=True)
     factors = factors * (old_total / new_total.clamp(min=1e-12)).sqrt()
-    return updates.mul_(factors.unsqueeze(shorter_side))
+    return (updates * factors.unsqueeze(shorter_side)).to(updates.dtype)
 
 
 def _apply(weights: list[Tensor], updates: Tensor, size: float, rate: Tensor, decay: float, cautious: bool) -> None:
@@ -230,8 +229,8 @@ def _apply(weights: list[Tensor], updates: Tensor, size: float, rate: Tensor, de
         weight.sub_(rate * (decay * decayed + size * update))
 
 
-def _at_least_fp32(x: Tensor) -> torch.dtype:
-    return torch.promote_types(x.dtype, torch.float32)
+def _at_least_fp32(x: Tensor) -> Tensor:
+    return x.to(torch.promote_types(x.dtype, torch.float32))
 
 
 class _Passes(NamedTuple):
@@ -250,13 +249,15 @@ def _passes(device: torch.device) -> _Passes:
 
 
 def _passes_of(backend: str) -> _Passes:
-    if backend == "triton":
-        from model.optim.muon_kernel import triton_advance, triton_apply, triton_symmetric_product  # Linux only
-
-        return _Passes(triton_advance, _normalize, _even_out, triton_apply, triton_symmetric_product)
     if backend == "torch":
         return _Passes(_advance, _normalize, _even_out, _apply, symmetric_product)
     compiled = torch.compile(fullgraph=True, dynamic=False)
+    if backend == "triton":
+        from model.optim.muon_kernel import triton_advance, triton_apply, triton_symmetric_product  # Linux only
+
+        return _Passes(
+            triton_advance, compiled(_normalize), compiled(_even_out), triton_apply, triton_symmetric_product
+        )
     return _Passes(compiled(_advance), compiled(_normalize), compiled(_even_out), compiled(_apply), symmetric_product)
 
 

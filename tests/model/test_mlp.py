@@ -100,7 +100,7 @@ assert same(fp8_softmax(x, rows.long(), rows, rows, grad_t), grad_t)
 x8, x8_t, unit = quantize_both_ways(x)
 assert same(x8, x8_t) and same(x8, transpose(x8))
 if torch.cuda.get_device_capability()[0] == 9:
-    activation, activation_t, slopes = project_and_gate(x8, x8, unit * unit / 64, 4.0, 25.0)
+    activation, activation_t, slopes, _ = project_and_gate(x8, x8, unit * unit / 64, 4.0, 25.0)
     grad, grad_t = gate_up_gradient(x8, x8[:128], unit * unit / 64, slopes)
     assert same(activation, activation_t) and same(grad, grad_t) and grad.float().std() > 0.1
 """

@@ -99,9 +99,9 @@ class _Attention(torch.autograd.Function):
         head_dim = to_out.shape[1] // shape.heads
 
         x8, x_unit = quantize_normed(pad_tokens(x.flatten(0, 1)))
-        x8_transposed = transpose(x8)
         weight8, weight_unit = quantize(to_qkv)
         qkv = product(x8[:tokens], x_unit, weight8, weight_unit, x.dtype, fast=True)
+        x8_transposed = transpose(x8)  # before the product, Inductor would write x8 twice
         q, k, v = split_heads(qkv.view(rows, length, -1, head_dim), shape.heads)
         k, v = switched(k, v, follows, added_values)
         out, lse, furthest = _attend(q, k, v, first, gate, *shape)

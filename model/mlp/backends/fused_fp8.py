@@ -51,11 +51,14 @@ def _settings(x: Tensor, hidden: int, tile: Tile) -> dict[str, int | None]:
 @torch.library.custom_op("capstan::project_and_gate_fp8", mutates_args=())
 def project_and_gate(
     x: Tensor, gate_up: Tensor, unit: Tensor, gate_cap: float, up_cap: float
-) -> tuple[Tensor, Tensor, Tensor]:
-    """x [tokens, width] and gate_up [2 * hidden, width] -> the activation, its transpose, and its slopes."""
+) -> tuple[Tensor, Tensor, Tensor, Tensor]:
+    """x [tokens, width] and gate_up [2 * hidden, width] -> the activation, its transpose, its slopes, and x transposed.
+
+    That last is made here, since Inductor would write x once for each op that reads it.
+    """
     tile = FORWARD
     hidden = len(gate_up) // 2
-    activation, transposed, slopes = _empty_activations(x, gate_up)
+    activation, transposed, slopes, _ = _empty_activations(x, gate_up)
     activation_unit, slope_unit = _units(gate_cap, up_cap)
     fp8_activation_kernel[(2 * multiprocessors(x.device),)](
         x=_tiled(x.contiguous(), tile.rows, tile.depth),
@@ -71,7 +74,7 @@ def project_and_gate(
         SLOPE_SCALE=1 / slope_unit,
         **_settings(x, hidden, tile),
     )
-    return activation, transposed, slopes
+    return activation, transposed, slopes, transpose(x)
 
 
 @torch.library.custom_op("capstan::gate_up_gradient_fp8", mutates_args=())
@@ -93,12 +96,12 @@ def gate_up_gradient(grad_out: Tensor, down: Tensor, unit: Tensor, slopes: Tenso
 
 
 @project_and_gate.register_fake
-def _empty_activations(x: Tensor, gate_up: Tensor, *rest: object) -> tuple[Tensor, Tensor, Tensor]:
+def _empty_activations(x: Tensor, gate_up: Tensor, *rest: object) -> tuple[Tensor, Tensor, Tensor, Tensor]:
     tokens, hidden = len(x), len(gate_up) // 2
     activation = x.new_empty(tokens, hidden, dtype=E4M3)
     transposed = x.new_empty(hidden, tokens, dtype=E4M3)
     slopes = x.new_empty(tokens, 2 * hidden, dtype=E4M3)
-    return activation, transposed, slopes
+    return activation, transposed, slopes, x.new_empty(x.shape[::-1])
 
 
 @gate_up_gradient.register_fake
@@ -118,8 +121,8 @@ class _MLP(torch.autograd.Function):
         activation_unit, ctx.slope_unit = _units(gate_cap, up_cap)
         unit = torch.full_like(x_unit, activation_unit)
 
-        x8_transposed = transpose(x8)
-        activation8, transposed8, slopes8 = project_and_gate(x8, gate_up8, x_unit * gate_up_unit, gate_cap, up_cap)
+        outputs = project_and_gate(x8, gate_up8, x_unit * gate_up_unit, gate_cap, up_cap)
+        activation8, transposed8, slopes8, x8_transposed = outputs
         weights = gate_up8, gate_up_unit, down8, down_unit
         ctx.save_for_backward(x8_transposed, x_unit, transposed8, unit, slopes8, *weights)
         return product(activation8, unit, down8, down_unit, x.dtype, fast=True)
