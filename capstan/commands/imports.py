@@ -22,7 +22,9 @@ def import_libraries() -> None:
     importlib.import_module("capstan.config.parts")
     gc.freeze()
     gc.enable()
-    atexit.register(gc.unfreeze)  # or Triton reports them as leaks
+    triton = sys.modules.get("triton")
+    if triton and not triton.__version__.startswith(("3.6.", "3.7.")):
+        atexit.register(gc.unfreeze)  # or it reports them as leaks. Collecting them costs the exit over a second
 
 
 def _import_lightning() -> None:

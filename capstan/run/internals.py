@@ -10,6 +10,7 @@ from lightning.pytorch import Trainer
 from lightning.pytorch.callbacks import WeightAveraging
 from lightning.pytorch.loops import _TrainingEpochLoop
 from lightning.pytorch.strategies import DDPStrategy, ModelParallelStrategy, Strategy
+from lightning.pytorch.trainer.connectors.logger_connector.result import _ResultCollection, _ResultMetric
 from torch.nn.parallel import DistributedDataParallel
 
 
@@ -59,8 +60,30 @@ class StepTrainer(Trainer):
         return children
 
 
+class _StepMetric(_ResultMetric):
+    """At each `self.log`, Lightning searches the metric for tensors to move. That takes a sixth of the host's step."""
+
+    moved_to: object = None
+
+    def to(self, device: Any, *args: Any, **kwargs: Any) -> _ResultMetric:
+        if device != self.moved_to or not self.is_tensor or self.meta.on_epoch:
+            super().to(device, *args, **kwargs)
+            self.moved_to = device
+        return self
+
+
+class _StepResults(_ResultCollection):
+    def __setitem__(self, key: str, metric: _ResultMetric) -> None:
+        metric.__class__ = _StepMetric
+        super().__setitem__(key, metric)
+
+
 class _StepLoop(_TrainingEpochLoop):
     trainer: StepTrainer
+
+    def __init__(self, trainer: StepTrainer, min_steps: int | None, max_steps: int) -> None:
+        super().__init__(trainer, min_steps, max_steps)
+        self._results = _StepResults(training=True)
 
     def on_advance_end(self, data_fetcher: Any) -> None:
         super().on_advance_end(data_fetcher)

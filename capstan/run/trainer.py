@@ -17,6 +17,7 @@ from lightning.pytorch.plugins.environments import ClusterEnvironment
 from lightning.pytorch.strategies import Strategy
 
 from capstan.refusal import Refusal, say
+from capstan.run import exits_after_the_run
 from capstan.run.average import WeightAverage
 from capstan.run.base import RunCallback
 from capstan.run.failures import explain, require_progress
@@ -31,6 +32,7 @@ from capstan.run.parallel.strategy import choose_strategy
 from capstan.run.side_jobs import SideJob
 from capstan.run.stop import StepRequests, Stopped
 from capstan.run.storage.saver import Saver
+from model.backends.private import stop_compile_workers
 from model.module import LanguageModel
 
 # These leave the summary when a later row lacks them: a resume may switch the sampled softmax off, for one.
@@ -124,6 +126,8 @@ class RunTrainer(StepTrainer):
         exit_code = 1
         try:
             self.fit(module, datamodule=data, ckpt_path=self.folder.resumed_from, weights_only=True)
+            if exits_after_the_run.is_set():  # the exit would, but now the last checkpoint's copy is being written
+                stop_compile_workers()
             self.saver.check(wait=True)
             exit_code = 0
         except Stopped:

@@ -71,3 +71,28 @@ class GraphedStep:
     def _drop_grads(self) -> None:
         for weight in self.weights:
             weight.grad = None
+
+
+class GraphedFunction:
+    """Stands in for a pure function of one tensor, on a stream other than the default. Its second call is recorded.
+
+    From then on, each call overwrites the last one's result.
+    """
+
+    def __init__(self, function: Callable[[Tensor], Tensor]) -> None:
+        self.function = function
+        self.has_run = False
+        self.graph: torch.cuda.CUDAGraph | None = None
+
+    def __call__(self, x: Tensor) -> Tensor:
+        if not self.has_run:  # it may compile
+            self.has_run = True
+            return self.function(x)
+        if self.graph is None:
+            self.input = torch.empty_like(x)
+            self.graph = torch.cuda.CUDAGraph()
+            with torch.cuda.graph(self.graph, stream=torch.cuda.current_stream(), capture_error_mode="thread_local"):
+                self.result = self.function(self.input)
+        self.input.copy_(x)
+        self.graph.replay()
+        return self.result

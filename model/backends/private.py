@@ -3,6 +3,7 @@
 Those that hook into the compiler are in compiling.py, and in tanh.py and inductor.py among attention's backends.
 """
 
+import sys
 from collections.abc import Sequence
 
 import torch
@@ -62,6 +63,12 @@ def allow_compiles(count: int) -> None:
     """Let Dynamo compile a function at least `count` times. By default it gives up after 8."""
     limits = torch._dynamo.config
     limits.recompile_limit = max(limits.recompile_limit, count)
+
+
+def stop_compile_workers() -> None:
+    """Inductor's processes, which take most of a second to end. A later compile starts new ones."""
+    if "torch._inductor.async_compile" in sys.modules:
+        torch._inductor.async_compile.shutdown_compile_workers()
 
 
 def mark_length_dynamic(tensor: Tensor) -> None:

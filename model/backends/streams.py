@@ -1,9 +1,12 @@
 """Run independent pieces of a step side by side. An optimizer's kernels are mostly too small to fill a GPU alone."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Hashable, Sequence
 from typing import TypeVar
 
 import torch
+from torch import Tensor
+
+from model.backends.cuda_graph import GraphedFunction
 
 Item = TypeVar("Item")
 Result = TypeVar("Result")
@@ -16,6 +19,7 @@ class Streams:
         self.device = device
         self._streams: list[torch.cuda.Stream] = []
         self._taken = 0  # by the calls of `map` that are under way
+        self._graphs: dict[Hashable, GraphedFunction] = {}
 
     def map(self, work: Callable[[Item], Result], items: Sequence[Item]) -> list[Result]:
         """No piece may write what another reads. They begin after all earlier work, and all later work waits."""
@@ -38,6 +42,12 @@ class Streams:
             for stream in streams:
                 current.wait_stream(stream)
         return results
+
+    def graphed(self, key: Hashable, function: Callable[[Tensor], Tensor]) -> Callable[[Tensor], Tensor]:
+        """For a piece to call in place of a pure function, sparing the host its launches. `key` names that call."""
+        if self.device is None:
+            return function
+        return self._graphs.setdefault(key, GraphedFunction(function))
 
 
 IN_TURN = Streams()

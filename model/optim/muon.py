@@ -146,8 +146,11 @@ class Muon(SkipsOnDevice):
             states = [self._mean_squares(weight, shape) for weight in weights]
             mean_squares = torch.stack(states)
 
+        def orthogonal(owned: Tensor) -> Tensor:
+            return orthogonalize(passes.normalize(owned, matrices_each), passes.symmetric)
+
         def work(owned: Tensor) -> Tensor:
-            updates = orthogonalize(passes.normalize(owned, matrices_each), passes.symmetric)
+            updates = self.streams.graphed((id(like), owned.shape, matrices_each), orthogonal)(owned)
             if mean_squares is not None:
                 updates = passes.even_out(updates, mean_squares[owners.mine], taken)
             return updates.reshape(owned.shape)

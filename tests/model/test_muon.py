@@ -3,6 +3,7 @@ import torch
 from torch._subclasses import FakeTensorMode
 from torch.utils._python_dispatch import TorchDispatchMode
 
+from model.backends.streams import Streams
 from model.optim import muon
 from model.optim.muon import NEWTON_SCHULZ, Muon, orthogonalize
 from tests.accuracy import relative_error
@@ -157,6 +158,16 @@ def test_an_edit_to_the_update_is_not_lost_to_the_kernels(device, monkeypatch):
     apply = muon._apply
     monkeypatch.setattr(muon, "_apply", lambda weights, updates, *rest: apply(weights, 1.01 * updates, *rest))
     assert muon.muon_path(device).startswith("torch (compiled); left triton, since its weight differs")
+
+
+@pytest.mark.gpu
+def test_on_streams_and_in_graphs_it_steps_bit_for_bit_as_in_turn():
+    def side_by_side(*arguments, **settings):
+        optimizer = with_switches(*arguments, **settings)
+        optimizer.streams = Streams(CUDA)
+        return optimizer
+
+    torch.testing.assert_close(train(side_by_side, CUDA), train(with_switches, CUDA), atol=0, rtol=0)
 
 
 def newton_schulz(x):

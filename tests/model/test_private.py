@@ -6,6 +6,7 @@ import re
 
 import pytest
 import torch
+import torch._inductor.async_compile
 
 from model.backends import private
 
