@@ -1,4 +1,4 @@
-"""Validation loss against training time, over one pass of 98M tokens: `speedrun`, and what it is measured against.
+"""Validation loss against training time, over one pass of up to 98M tokens: `speedrun`, and what it is measured against.
 
     python -m benchmarks.learn CORPUS [--cases ...] [--warm N] [--chart FILE]
 
@@ -22,10 +22,11 @@ MUON = """
     optim.embedding_weight_decay=0.0 optim.betas=[0.8,0.99] optim.momentum=0.9 optim.warmup=0.05 optim.decay=0.6
 """
 ONE_PASS = {"rows": 16, "steps": 3000, "validate_every": 600}
+SPEEDRUN = {"rows": 16, "steps": 2920, "validate_every": 500}
 CASES = {
     "muon": Case(MUON, rows=32, steps=1500, validate_every=300),
-    "speedrun": Case("experiment=speedrun", **ONE_PASS),
-    "speedrun-seed-1": Case("experiment=speedrun seed=1", **ONE_PASS),
+    "speedrun": Case("experiment=speedrun", **SPEEDRUN),
+    "speedrun-seed-1": Case("experiment=speedrun seed=1", **SPEEDRUN),
     "small": Case("", **ONE_PASS),
     "baseline": Case(None, **ONE_PASS),
 }
@@ -47,7 +48,9 @@ def draw_chart(results, card, path):
         if name in results:
             seconds, losses = zip(*results[name]["curve"], strict=True)
             axes.plot(seconds, losses, ".-", color=color, label=f"{label}: {losses[-1]:.3f} in {seconds[-1]:.0f} s")
-    axes.set(xlabel="seconds of training", ylabel="validation bits per byte", title=f"98M tokens on one {card}")
+    axes.set(
+        xlabel="seconds of training", ylabel="validation bits per byte", title=f"One pass over Wikipedia on one {card}"
+    )
     axes.set(xlim=(0, None))
     axes.spines[["top", "right"]].set_visible(False)
     axes.grid(alpha=0.3)

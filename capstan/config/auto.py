@@ -29,8 +29,11 @@ USUAL_MINUTES = {"cuda": 30, "cpu": 5, "mps": 5}
 SPARE_LENGTH = 1.5  # with `minutes` the clock ends the run, also on a device that is this much faster than estimated
 SCORE_FLOPS = 1500  # what one score of the reference attention costs, forward and backward
 GPU_STEP_SECONDS = 0.01  # the host takes this long to launch a step
+LEAST_FP8_WIDTH = 512
+FP8_SPEED = 1.2  # on Hopper
 
 LEAST_TOKENS_PER_PARAMETER = 1.5
+FEW_TOKENS_PER_PARAMETER = 4
 MOST_TOKENS_PER_PARAMETER = 16  # as in `scaled`
 NEAR = 1.25  # a factor that counts as no miss
 SHORTEST_CONTEXT = 128
@@ -108,7 +111,7 @@ def _choose_run(choices: Choices, machine: Machine) -> None:
     passes = tokens / text_tokens
     _choose_regularisation(choices, machine, passes)
     _choose_rates(choices, size, tokens, batch, text_tokens)
-    _choose_backends(choices, machine, fp8_pays=passes <= FRESH_PASSES and size.width >= 512)
+    _choose_backends(choices, machine, fp8_pays=passes <= FRESH_PASSES and size.width >= LEAST_FP8_WIDTH)
     choices.explain("device", machine.name)
     _choose_length(choices, machine, size, tokens, batch, text_tokens)
 
@@ -138,26 +141,38 @@ def _choose_tokens(choices: Choices, machine: Machine, seconds: float, text_byte
     return vocabulary, count_tokens(corpus)
 
 
-def _sizes(choices: Choices, machine: Machine, vocabulary: int, scarce: bool) -> Iterator[Size]:
+def _sizes(choices: Choices, machine: Machine, vocabulary: int, text_tokens: float, scarce: bool) -> Iterator[Size]:
     """Those of `scaled`, in finer steps at the small end, with whatever the user has fixed.
 
     Where the text is `scarce` and the time is not, they are deeper and see further, which learns more but is slower.
+    Where one pass gives a model few tokens for its size, it may lack a layer, as `speedrun` does.
     """
     for depth in range(1, 65):
-        shape = {"depth": depth}
-        shape["model.layers"] = choices.get("model.layers", max(2, round(DEEPER * depth) if scarce else depth))
-        shape["model.width"] = choices.get("model.width", 64 * depth if depth < 4 else derive("model.width", shape.get))
-        shape["model.mlp.width"] = choices.get("model.mlp.width", derive("model.mlp.width", shape.get))
-        layers, width = shape["model.layers"], shape["model.width"]
-        parameters = block_parameters(shape.get)
-        heads = choices.get("model.heads", derive("model.heads", shape.get))
-        context = 2048 if machine.fast else min(max(width, SHORTEST_CONTEXT), 512)
-        context = choices.get("data.seq_len", 2 * context if scarce and machine.fast else context)
+        size = _size(choices, machine, vocabulary, depth, round(DEEPER * depth) if scarce else depth, scarce)
+        is_short_run = text_tokens < FEW_TOKENS_PER_PARAMETER * size.parameters
+        if machine.fast and is_short_run and not scarce:
+            yield _size(choices, machine, vocabulary, depth, depth - 1, scarce)
+        yield size
 
-        flops = 6 * (parameters + width * min(vocabulary, SAMPLED_CLASSES))
-        if not machine.fast:
-            flops += SCORE_FLOPS * layers * heads * context
-        yield Size(layers, width, heads, shape["model.mlp.width"], context, parameters, flops / machine.flops)
+
+def _size(choices: Choices, machine: Machine, vocabulary: int, depth: int, layers: int, scarce: bool) -> Size:
+    shape = {"depth": depth}
+    shape["model.layers"] = choices.get("model.layers", max(2, layers))
+    shape["model.width"] = choices.get("model.width", 64 * depth if depth < 4 else derive("model.width", shape.get))
+    shape["model.mlp.width"] = choices.get("model.mlp.width", derive("model.mlp.width", shape.get))
+    layers, width = shape["model.layers"], shape["model.width"]
+    parameters = block_parameters(shape.get)
+    heads = choices.get("model.heads", derive("model.heads", shape.get))
+    context = 2048 if machine.fast else min(max(width, SHORTEST_CONTEXT), 512)
+    context = choices.get("data.seq_len", 2 * context if scarce and machine.fast else context)
+
+    flops = 6 * (parameters + width * min(vocabulary, SAMPLED_CLASSES))
+    if not machine.fast:
+        flops += SCORE_FLOPS * layers * heads * context
+    speed = machine.flops
+    if is_hopper(machine.device) and width >= LEAST_FP8_WIDTH and not scarce:
+        speed *= FP8_SPEED
+    return Size(layers, width, heads, shape["model.mlp.width"], context, parameters, flops / speed)
 
 
 def _best_size(choices: Choices, machine: Machine, seconds: float, text_tokens: float, vocabulary: int) -> Size:
@@ -176,10 +191,10 @@ def _best_size(choices: Choices, machine: Machine, seconds: float, text_tokens: 
         off_length = max(least_wanted / given, given / most_wanted, NEAR)
         return off_length, off_time  # the usual time only chooses among the sizes that suit a given length
 
-    deeper = min(_sizes(choices, machine, vocabulary, scarce=True), key=misfit)
+    deeper = min(_sizes(choices, machine, vocabulary, text_tokens, scarce=True), key=misfit)
     if min(most, seconds / deeper.token_seconds) > SCARCE_PASSES * text_tokens:
         return deeper
-    return min(_sizes(choices, machine, vocabulary, scarce=False), key=misfit)
+    return min(_sizes(choices, machine, vocabulary, text_tokens, scarce=False), key=misfit)
 
 
 def _most_passes(text_tokens: float) -> float:

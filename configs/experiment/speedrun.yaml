@@ -1,11 +1,11 @@
 # @package _global_
-# The soonest way to a loss that we have measured, on 98M tokens. docs/results.md has what each switch is worth.
+# The soonest way to a loss that we have measured, on 96M tokens. docs/results.md has what each switch is worth.
 # For another size or budget, use experiment=scaled.
 defaults:
   - small
   - _self_
 
-total_tokens: 98_304_000
+total_tokens: 95_682_560
 
 model:
   layers: 8 # on so few tokens, half of small's matrices reach a loss sooner
@@ -18,6 +18,7 @@ model:
     value_residual: true
     key_shift: true
     value_embeddings: [null, bigram, null, token]
+    bigram_rows: 262144 # more learn more of the corpus itself, but not of other text, and make each save slower
     output_gate: true
   mlp:
     width: 1792

@@ -57,6 +57,18 @@ def test_with_much_text_it_is_scaled(chosen):
         assert ours[key] == (pytest.approx(scaled[key], rel=0.01) if type(scaled[key]) is float else scaled[key]), key
 
 
+@pytest.mark.parametrize("seconds", [70, 78])
+def test_with_the_text_and_the_time_of_speedrun_it_is_speedrun(chosen, monkeypatch, seconds):
+    monkeypatch.setattr(auto, "is_hopper", lambda device: True)
+    ours = chosen(1e8, H100, f"minutes={seconds / 60}")
+    speedrun = flatten(resolve(compose(["experiment=speedrun"])))
+    for key in ("model.layers", "model.width", "model.mlp.width", "data.seq_len", "data.global_batch_size"):
+        assert ours[key] == speedrun[key], key
+    for key in ("optim.lr", "optim.weight_decay", "optim.value_embedding_lr"):
+        assert ours[key] == pytest.approx(speedrun[key], rel=0.1), key
+    assert ours["model.attention.value_embeddings"] == 2 * speedrun["model.attention.value_embeddings"]
+
+
 @pytest.mark.parametrize("machine", [LAPTOP, H100], ids=lambda machine: machine.name)
 def test_less_text_is_regularised_more_and_never_repeated_with_tables(chosen, machine):
     dropouts = []
