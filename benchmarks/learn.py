@@ -1,4 +1,4 @@
-"""Validation loss against training time, over one pass of up to 98M tokens: `speedrun`, and what it is measured against.
+"""Validation loss against training time, over one pass of the corpus: `speedrun`, and what it is measured against.
 
     python -m benchmarks.learn CORPUS [--cases ...] [--warm N] [--chart FILE]
 
@@ -35,7 +35,7 @@ LINES = {
     "small": ("small", "C2"),
     "muon": ("small with Muon and fp8", "C0"),
     "speedrun": ("speedrun", "C3"),
-    "speedrun-seed-1": ("speedrun, another seed", "C1"),
+    "speedrun-seed-1": ("speedrun seed=1", "C1"),
 }
 
 

@@ -1,4 +1,4 @@
-"""Muon's kernels: a symmetric product, and the two passes over each weight, which would take seconds to compile.
+"""Muon's kernels: a symmetric product, and the two passes over each weight, which Dynamo takes seconds to trace.
 
 Of the product, only the tiles from the diagonal upwards are computed, and then mirrored.
 """

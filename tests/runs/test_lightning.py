@@ -4,6 +4,7 @@ import csv
 import json
 import logging
 import re
+import subprocess
 import sys
 
 import pytest
@@ -184,3 +185,17 @@ def test_the_manual_s_script_trains_under_a_plain_trainer(runner):
     output = runner.spawn([sys.executable, "plain.py"], env).finish()
     assert len(script.splitlines()) <= 20 and float(re.findall(r"tensor\(([\d.]+)", output)[-1]) < 4  # from 5.5
     assert list(runner.folder.glob("lightning_logs/version_0/checkpoints/*step=40.ckpt"))
+
+
+def test_the_command_line_leaves_torchmetrics_whole_for_whoever_imports_it():
+    program = """
+import sys
+from capstan.commands.imports import import_libraries
+import_libraries()
+assert not {"torchmetrics.functional", "scipy.signal", "transformers"} & sys.modules.keys()
+from torchmetrics.text import Perplexity
+import torch, torchmetrics, lightning.pytorch.core.module as module
+assert issubclass(Perplexity, module.Metric) and torchmetrics.MetricCollection is module.MetricCollection
+assert torchmetrics.MeanMetric()(torch.tensor([1.0, 3.0])) == 2 and torchmetrics.utilities.data.dim_zero_sum
+"""
+    subprocess.run([sys.executable, "-c", program], check=True, cwd=RECIPE)

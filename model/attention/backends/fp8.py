@@ -30,11 +30,11 @@ def _attend(
     q: Tensor, k: Tensor, v: Tensor, first: Tensor, gate: Tensor | None,
     heads: int, cap: float, alibi: bool, cap_first: bool, approx_tanh: bool,
 ) -> tuple[Tensor, Tensor, Tensor]:  # fmt: skip
-    outputs = _empty_outputs(q, k, v, first)
+    out, lse, furthest = _empty_outputs(q, k, v, first)
     shape = Shape(heads, cap, alibi, cap_first, approx_tanh)
     tiles = triton_tiles(q.device, q.dtype, q.shape[3])
-    triton_backend.launch_forward(Parts(q, k, v), first, Saved(*outputs, gate), shape, tiles.forward)
-    return outputs
+    triton_backend.launch_forward(Parts(q, k, v), first, Saved(out, lse, furthest, gate), shape, tiles.forward)
+    return out, lse, furthest
 
 
 @torch.library.custom_op("capstan::gated_attention_backward", mutates_args=())

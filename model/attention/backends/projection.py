@@ -106,6 +106,7 @@ def _as_layer(
     added = []
     if layer.value_mix is not None:  # the share of the layer's own values goes into the weight
         to_qkv = torch.cat([to_qk, (1 - layer.value_mix) * to_v])
+        assert context.first_values is not None
         added.append(layer.value_mix * context.first_values)
     if layer.value_embedding is not None:
         added.append(layer.value_embedding(x, context.table_rows, context.table_probe))

@@ -18,7 +18,7 @@ def _store_half(target, half, top, left, tile):
 
 @triton.jit
 def _interleave(tile, RUNS: tl.constexpr):
-    """Cut every 16 columns into that many runs, and take a pair from each in turn. With 4 it undoes itself with 2.
+    """Cut every 16 columns into that many runs, and take a pair from each in turn. 4 runs undo what 2 did.
 
     A product leaves a thread the pairs at 0 and 8. The slopes keep those together, and so move four bytes at a time.
     """
