@@ -57,7 +57,8 @@ def _remark_if_small(documents: Documents, is_given: bool) -> str:
     if tokens >= MANY_VALID_TOKENS or (tokens >= FEW_VALID_TOKENS and len(documents) >= FEW_VALID_DOCUMENTS):
         return ""
     advice = "Give more validation text" if is_given else "Raise data.valid_fraction, or set data.valid_path"
-    return f". That is too small to go by: its loss may rank two models the wrong way. {advice}"
+    enough = f"{FEW_VALID_TOKENS:,} tokens in {FEW_VALID_DOCUMENTS} documents, or {MANY_VALID_TOKENS:,} in fewer"
+    return f". That is too small to go by: its loss may rank two models the wrong way. {advice}, for {enough}"
 
 
 def _describe_stores(corpus: Corpus) -> dict[str, str]:
@@ -109,7 +110,8 @@ def summarize(corpus: Corpus) -> Iterator[tuple[str, str]]:
     for part, rows in zip(corpus.parts, sources, strict=True):
         yield "train split", f"{part.name}: {_counts(rows.documents)}"
     for name, held in validation.items():
-        yield "validation split", f"{name}: {_counts(held.documents)} ({held.origin})"
+        remark = _remark_if_small(held.documents, name in corpus.given)
+        yield "validation split", f"{name}: {_counts(held.documents)} ({held.origin}){remark}"
     yield from _describe_stores(corpus).items()
 
 

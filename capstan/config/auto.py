@@ -46,6 +46,7 @@ DEEPER = 1.75  # times the layers of `scaled`
 TABLE_PASSES = 2  # lookup tables learn the text by heart after this many
 DECAY_PASSES = 0.7  # the weights forget over at most this many passes
 LEAST_DECAY_STEPS = 14
+FEW_PAGES_TOKENS = 22_000
 
 BACKEND_KEYS = ("trainer.precision", "model.compile", "model.attention.backend", "model.fp8", "data.num_workers")
 
@@ -109,9 +110,10 @@ def _choose_run(choices: Choices, machine: Machine) -> None:
     batch = _choose_batch(choices, machine, tokens, text_tokens)
     tokens = batch * (choices["trainer.max_steps"] or max(1, int(tokens / batch)))
     passes = tokens / text_tokens
-    _choose_regularisation(choices, machine, passes)
+    _choose_regularisation(choices, machine, passes, text_tokens)
     _choose_rates(choices, size, tokens, batch, text_tokens)
     _choose_backends(choices, machine, fp8_pays=passes <= FRESH_PASSES and size.width >= LEAST_FP8_WIDTH)
+    _model_config(choices)  # refuses what no backend could train
     choices.explain("device", machine.name)
     _choose_length(choices, machine, size, tokens, batch, text_tokens)
 
@@ -120,7 +122,7 @@ def _choose_tokens(choices: Choices, machine: Machine, seconds: float, text_byte
     """Settle what tokenizing needs, by a guess at the run. Returns the vocabulary and the tokens of one pass."""
     choices.set("data.valid_fraction", rounded(min(max(VALID_BYTES / text_bytes, 0.01), 0.1)))
     amount = f"over {decimal(MUCH_BYTES)}" if math.isinf(text_bytes) else decimal(int(text_bytes))
-    choices.explain("text", f"{amount}. Without a validation set of its own, this share is held out")
+    choices.explain("text", f"{amount}. This share is held out, unless there is a validation set")
 
     text_tokens = text_bytes / BYTES_PER_TOKEN
     size = _best_size(choices, machine, seconds, text_tokens, vocabulary=2048)
@@ -158,7 +160,9 @@ def _sizes(choices: Choices, machine: Machine, vocabulary: int, text_tokens: flo
 def _size(choices: Choices, machine: Machine, vocabulary: int, depth: int, layers: int, scarce: bool) -> Size:
     shape = {"depth": depth}
     shape["model.layers"] = choices.get("model.layers", max(2, layers))
-    shape["model.width"] = choices.get("model.width", 64 * depth if depth < 4 else derive("model.width", shape.get))
+    width = 64 * depth if depth < 4 else derive("model.width", shape.get)
+    multiple = 16 * choices.get("model.heads", 1)
+    shape["model.width"] = choices.get("model.width", multiple * math.ceil(width / multiple))
     shape["model.mlp.width"] = choices.get("model.mlp.width", derive("model.mlp.width", shape.get))
     layers, width = shape["model.layers"], shape["model.width"]
     parameters = block_parameters(shape.get)
@@ -199,7 +203,12 @@ def _best_size(choices: Choices, machine: Machine, seconds: float, text_tokens: 
 
 def _most_passes(text_tokens: float) -> float:
     """More gain next to nothing. Less text can be repeated more often."""
-    return max(4.0, 17 * (text_tokens / 1e6) ** -0.15)
+    return max(4.0, 17 * (text_tokens / 1e6) ** -0.15 / _weight_of_a_pass(text_tokens))
+
+
+def _weight_of_a_pass(text_tokens: float) -> float:
+    """A pass over a few pages counts as several, since it ends before the decay has had time to work."""
+    return max(1.0, FEW_PAGES_TOKENS / text_tokens)
 
 
 def _given_tokens(choices: Choices, text_tokens: float) -> float | None:
@@ -237,12 +246,13 @@ def _choose_batch(choices: Choices, machine: Machine, tokens: float, text_tokens
     return batch
 
 
-def _choose_regularisation(choices: Choices, machine: Machine, passes: float) -> None:
+def _choose_regularisation(choices: Choices, machine: Machine, passes: float, text_tokens: float) -> None:
     tables = None
     if machine.fast and passes <= FRESH_PASSES:  # on other devices, they would take most of a step
         tables = derive("model.attention.value_embeddings", choices.__getitem__)
     choices.set("model.attention.value_embeddings", tables)
-    choices.set("model.dropout", round(0.045 * math.log2(min(max(passes / FRESH_PASSES, 1), 64)), 2))
+    repetition = passes / FRESH_PASSES * _weight_of_a_pass(text_tokens) if passes > FRESH_PASSES else 1
+    choices.set("model.dropout", round(0.045 * math.log2(min(repetition, 64)), 2))
     choices.set("optim.cautious_decay", passes <= FRESH_PASSES)
     choices.set("trainer.average_weights", False if tables else "if_better")
     repeats = "the text is repeated, and must not be learned by heart"
@@ -289,13 +299,16 @@ def _choose_backends(choices: Choices, machine: Machine, fp8_pays: bool) -> None
 
 
 def _trains(choices: Choices, machine: Machine) -> bool:
-    config = resolve(choices.cfg)
-    dtype = choose_hardware(config["trainer"]).dtype
+    dtype = choose_hardware(resolve(choices.cfg)["trainer"]).dtype
     try:
-        choose_paths(DecoderConfig.from_dict({**config["model"], "vocab_size": 1}), machine.device, dtype)
+        choose_paths(_model_config(choices), machine.device, dtype)
     except SettingError:
         return False
     return True
+
+
+def _model_config(choices: Choices) -> DecoderConfig:
+    return DecoderConfig.from_dict({**resolve(choices.cfg)["model"], "vocab_size": 1})
 
 
 def _choose_length(choices: Choices, machine: Machine, size: Size, tokens: int, batch: int, text_tokens: float) -> None:
@@ -313,5 +326,9 @@ def _choose_length(choices: Choices, machine: Machine, size: Size, tokens: int, 
     if math.isfinite(text_tokens):
         amount += f" ({tokens / text_tokens:.1f} passes)"
     time = f"about {timedelta(seconds=math.ceil(seconds))} of training"
-    limit = f"The clock stops it by minutes={choices['minutes']}" if choices["minutes"] else "minutes=N sets a limit"
+    limit = (
+        f"minutes={choices['minutes']} is the most that it takes" if choices["minutes"] else "minutes=N sets a limit"
+    )
+    if longest > tokens:
+        limit += ", and with time left it goes on towards total_tokens"
     choices.explain("length", f"{amount} in {time}. {limit}")

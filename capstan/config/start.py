@@ -244,7 +244,9 @@ def _check_length(run: RunFolder, checkpoint: Mapping[str, Any], steps: int) -> 
             f"Raise total_tokens, or set trainer.max_steps={max(record['steps'], step)} or more."
         )
     if step == steps:
-        keys = "minutes" if config.get("minutes") else "total_tokens, epochs or trainer.max_steps"
+        keys = "total_tokens, epochs or trainer.max_steps"
+        if config.get("minutes"):
+            keys = "minutes and total_tokens together" if config.get("minutes_at_most") else "minutes"
         run.notes.append(f"This run has done its {steps} steps. Raise {keys}.")
     else:
         run.notes.append(f"Resuming at step {step} from {path}.")

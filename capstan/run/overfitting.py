@@ -28,15 +28,18 @@ def table_warning(passes: float) -> str | None:
     )
 
 
-def closing_remark(loss: float, best: Best, passes: float, best_is_kept: bool) -> str | None:
+def closing_remark(loss: float, best: Best, passes: float, best_is_kept: bool, is_auto: bool = False) -> str | None:
     """For a run that has ended at this validation loss."""
     if not clearly_worse(loss, best.loss):
         return None
     rise = f"val/loss rose from {best.loss:.4f} at step {best.step} to {loss:.4f}"
     if passes > 1:
+        last_resort = "use experiment=auto, which sizes and regularises a run for its data"
+        if is_auto:
+            last_resort = "raise model.dropout"
         lines = [
             f"Warning: the run overfitted. In {passes:.1f} passes over the data, {rise}.",
-            "Add text, set fewer epochs, or use experiment=auto, which sizes and regularises a run for its data.",
+            f"Add text, set fewer epochs, or {last_resort}.",
         ]
     else:
         lines = [f"Warning: {rise}.", "Lower optim.lr, or check that the validation text is like the training text."]

@@ -245,7 +245,8 @@ class RunTrainer(StepTrainer):
         elif exit_code == 0:
             best_is_kept = (folder.path / "checkpoints" / "best.ckpt").is_file()
             loss = folder.latest.get("val/loss", math.nan)
-            if remark := closing_remark(loss, folder.best, passes(self, step), best_is_kept):
+            is_auto = "derived" in folder.config and "depth" not in folder.config
+            if remark := closing_remark(loss, folder.best, passes(self, step), best_is_kept, is_auto):
                 say(remark)
             keys = [key for key in ("train/loss", "val/loss", "val/bits_per_byte") if key in folder.latest]
             figures = ", ".join(f"{key} {folder.latest[key]:.4f}" for key in keys)

@@ -82,6 +82,11 @@ def test_less_text_is_regularised_more_and_never_repeated_with_tables(chosen, ma
     assert dropouts == sorted(dropouts, reverse=True) and dropouts[0] > 0.1 and dropouts[-1] == 0
 
 
+def test_a_few_pages_are_repeated_less_than_a_chapter(chosen):
+    pages, chapter = (chosen(tokens, LAPTOP)["total_tokens"] / tokens for tokens in (5e3, 2.3e4))
+    assert pages < 9 and chapter > 25
+
+
 def test_a_given_key_wins_and_the_rest_adapt(chosen):
     base = chosen(6e6, H100)
     narrow = chosen(6e6, H100, "model.width=256")
@@ -95,6 +100,7 @@ def test_a_given_key_wins_and_the_rest_adapt(chosen):
     assert faster["optim.weight_decay"] == pytest.approx(base["optim.weight_decay"] / 2, rel=0.01)
     by_steps = chosen(6e6, H100, "trainer.max_steps=500")
     assert by_steps["total_tokens"] == 500 * by_steps["data.global_batch_size"] * by_steps["data.seq_len"] < 1e7
+    assert chosen(1e5, LAPTOP, "model.heads=6")["model.width"] % 6 == 0
     assert chosen(6e6, H100, "data.tokenizer=bytes")["data.vocab_size"] is None
     assert chosen(6e6, H100, "minutes=0.1")["model.layers"] < base["model.layers"]
 
@@ -104,7 +110,7 @@ def test_the_runs_of_a_sweep_get_the_same_choices(chosen, override):
     assert changed(chosen(1e6, LAPTOP), chosen(1e6, LAPTOP, override)) == {override.partition("=")[0]}
 
 
-@pytest.mark.parametrize("override", ["model.width=wide", "minutes=-1", "epochs=0", "+depth=4"])
+@pytest.mark.parametrize("override", ["model.width=wide", "minutes=-1", "epochs=0", "+depth=4", "model.dropout=1.5"])
 def test_a_bad_setting_is_named(chosen, override):
     with pytest.raises((SettingError, Refusal), match=override.partition("=")[0].lstrip("+")):
         chosen(1e6, LAPTOP, override)

@@ -130,3 +130,12 @@ def test_a_short_run_validates_often_enough_for_a_curve_unless_that_takes_too_lo
     assert validation_interval(10**6, 1024, 400) == 500
     assert validation_interval(100, 1024, 20_000) == 50
     assert validation_interval(100, 1024, 5_000_000) == 500
+
+
+def test_a_run_that_has_reached_its_planned_length_says_what_extends_it(runner, clock, capsys):
+    limited = *TIMED, "minutes_at_most=true", "trainer.max_steps=null", "data.global_batch_size=4", "data.seq_len=32"
+    run = runner.train("run", *limited, "minutes=1", "total_tokens=768")
+    runner.train("run", *limited, "minutes=2", "total_tokens=768", "resume=auto")
+    assert summary(run)["step"] == 6 and "Raise minutes and total_tokens together" in capsys.readouterr().err
+    runner.train("run", *limited, "minutes=2", "total_tokens=1280", "resume=auto")
+    assert summary(run)["step"] == 10
