@@ -140,10 +140,14 @@ def test_the_trials_do_not_depend_on_the_default_device():
 
 
 @pytest.mark.kernel
-def test_fp8_passes_its_trial(device, gpu_rounding):
+@pytest.mark.parametrize(
+    ("backend", "kernel"),
+    [("triton fp8", "fp8_mlp"), pytest.param("triton fused fp8", "fused_fp8_mlp", marks=pytest.mark.hopper)],
+)
+def test_fp8_passes_its_trial(backend, kernel, device, gpu_rounding):
     mlp = Decoder(config(2, 32)).blocks[0].mlp.to(device)
-    mlp.use("triton fp8", dtype=torch.bfloat16 if device == CUDA else torch.float32)
-    assert mlp.kernel.__name__ == "fp8_mlp"
+    mlp.use(backend, dtype=torch.bfloat16 if device == CUDA else torch.float32)
+    assert mlp.kernel.__name__ == kernel
 
 
 def test_a_backend_that_a_command_chose_gives_way(monkeypatch):

@@ -145,4 +145,6 @@ def fp8_attention(
 ) -> Tensor:
     """The whole layer, [rows, length, width] -> the same. `unrounded` in projection.py is its formula."""
     follows, added_values, gate = switches
+    if gate is not None:
+        gate = gate.contiguous()
     return _Attention.apply(x, to_qkv, to_out, added_values, gate, follows, *plan, backend.shape).view(x.shape)
