@@ -101,7 +101,7 @@ def main(capability):
             kept = mlp_fused.project_and_gate(x, weight, 4.0, 25.0)
             mlp_fused.gate_up_gradient(x, weight.view(768, -1)[:, :2048], *kept, 4.0, 25.0)
         x, weight, unit = x.to(torch.float8_e4m3fn), weight.to(torch.float8_e4m3fn), torch.ones(())
-        with mock.patch.object(mlp_fused_fp8, "is_nvidia", return_value=True):
+        with mock.patch.object(mlp_fused, "is_nvidia", return_value=True):
             slopes = mlp_fused_fp8.project_and_gate(x, weight, unit, 4.0, 25.0)[2]
             mlp_fused_fp8.gate_up_gradient(x, weight[:2048], unit, slopes)
     return built

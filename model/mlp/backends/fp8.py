@@ -5,6 +5,7 @@ exist, and the SiTU-GLU kernels write fp8 themselves. The activation is bounded 
 gradient shares the scale of the gradient that arrives, and is stored as e5m2, whose range has room on both sides.
 """
 
+from collections.abc import Callable
 from typing import Any
 
 import torch
@@ -91,7 +92,20 @@ def fp8_mlp(
     """Without gradients it runs in x's dtype, so that validation scores the weights as a checkpoint's user will."""
     if not torch.is_grad_enabled():
         return triton_mlp(residual, x, gate_up, down, gate_cap, up_cap)
+    return add_fp8_mlp(_MLP.apply, residual, x, gate_up, down, gate_cap, up_cap)
+
+
+def add_fp8_mlp(
+    mlp: Callable[..., Tensor],
+    residual: Tensor,
+    x: Tensor,
+    gate_up: Tensor,
+    down: Tensor,
+    gate_cap: float | None,
+    up_cap: float | None,
+) -> Tensor:
+    """residual + mlp(x), where `mlp` takes [tokens, width] with as many tokens as fp8 products can sum over."""
     assert gate_cap and up_cap
     tokens = x.flatten(0, -2)
-    out = _MLP.apply(pad_tokens(tokens), gate_up, down, float(gate_cap), float(up_cap))
+    out = mlp(pad_tokens(tokens), gate_up, down, float(gate_cap), float(up_cap))
     return residual + out[: len(tokens)].view(x.shape)

@@ -29,16 +29,13 @@ def _tiled(x: Tensor, *block: int) -> TensorDescriptor:
     return TensorDescriptor.from_tensor(x.contiguous(), list(block))
 
 
-def _settings(x: Tensor, hidden: int, gate_cap: float, up_cap: float, tile: Tile) -> dict[str, float | None]:
-    """The arguments that both kernels take."""
+def size_arguments(x: Tensor, hidden: int, tile: Tile) -> dict[str, int | None]:
+    """The arguments that every fused kernel takes, those in fp8 too."""
     tokens, width = x.shape
     return {
         "tokens": tokens,
         "WIDTH": width,
         "HIDDEN": hidden,
-        "GATE_CAP": gate_cap,
-        "UP_CAP": up_cap,
-        "APPROX": is_nvidia(x.device),
         "ROWS": tile.rows,
         "COLUMNS": tile.columns,
         "DEPTH": tile.depth,
@@ -46,6 +43,11 @@ def _settings(x: Tensor, hidden: int, gate_cap: float, up_cap: float, tile: Tile
         "num_stages": tile.stages,
         "maxnreg": tile.registers,
     }
+
+
+def cap_arguments(gate_cap: float, up_cap: float, device: torch.device) -> dict[str, float]:
+    """The arguments of those that compute SiTU-GLU."""
+    return {"GATE_CAP": gate_cap, "UP_CAP": up_cap, "APPROX": is_nvidia(device)}
 
 
 @torch.library.custom_op("capstan::project_and_gate", mutates_args=())
@@ -60,7 +62,8 @@ def project_and_gate(x: Tensor, gate_up: Tensor, gate_cap: float, up_cap: float)
         gate_up=_tiled(gate_up.unflatten(0, (2, hidden)), 2, tile.columns, tile.depth),
         gates=_tiled(gate, tile.rows, tile.columns),
         activations=_tiled(activation, tile.rows, tile.columns),
-        **_settings(x, hidden, gate_cap, up_cap, tile),
+        **cap_arguments(gate_cap, up_cap, x.device),
+        **size_arguments(x, hidden, tile),
     )
     return gate, activation
 
@@ -80,7 +83,8 @@ def gate_up_gradient(
         gates_ptr=gate,
         activations_ptr=activation,
         grad_ptr=grad,
-        **_settings(grad_out, hidden, gate_cap, up_cap, tile),
+        **cap_arguments(gate_cap, up_cap, grad_out.device),
+        **size_arguments(grad_out, hidden, tile),
     )
     return grad
 

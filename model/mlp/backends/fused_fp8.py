@@ -6,10 +6,11 @@ import torch
 from torch import Tensor
 from triton.tools.tensor_descriptor import TensorDescriptor
 
-from model.backends.fp8 import E4M3, E4M3_MAX, E5M2, pad_tokens, product, quantize, quantize_normed
+from model.backends.fp8 import E4M3, E4M3_MAX, E5M2, product, quantize, quantize_normed
 from model.backends.fp8_kernel import quantize_both_ways, transpose
-from model.backends.hardware import is_nvidia, multiprocessors
-from model.mlp.backends.fused import Tile, fused_mlp
+from model.backends.hardware import multiprocessors
+from model.mlp.backends.fp8 import add_fp8_mlp
+from model.mlp.backends.fused import Tile, cap_arguments, fused_mlp, size_arguments
 from model.mlp.backends.fused_fp8_kernel import fp8_activation_kernel, fp8_gradient_kernel
 
 # Among the fastest on an H100. Two programs of either fit a multiprocessor.
@@ -19,7 +20,7 @@ STEEPEST_OPENING = 1.125  # no cap makes cap(gate) * sigmoid(gate) steeper than 
 
 
 def _tiled(x: Tensor, *block: int) -> TensorDescriptor:
-    return TensorDescriptor(x, list(x.shape), list(x.stride()), list(block))
+    return TensorDescriptor.from_tensor(x, list(block))  # no copy, since outputs are addressed through views
 
 
 def _halves(x: Tensor) -> Tensor:
@@ -30,22 +31,6 @@ def _halves(x: Tensor) -> Tensor:
 def _units(gate_cap: float, up_cap: float) -> tuple[float, float]:
     """Of the activation and of its slopes. They take the largest possible values to the top of e4m3."""
     return gate_cap * up_cap / E4M3_MAX, max(STEEPEST_OPENING * up_cap, gate_cap) / E4M3_MAX
-
-
-def _settings(x: Tensor, hidden: int, tile: Tile) -> dict[str, int | None]:
-    """The arguments that both kernels take."""
-    tokens, width = x.shape
-    return {
-        "tokens": tokens,
-        "WIDTH": width,
-        "HIDDEN": hidden,
-        "ROWS": tile.rows,
-        "COLUMNS": tile.columns,
-        "DEPTH": tile.depth,
-        "num_warps": tile.warps,
-        "num_stages": tile.stages,
-        "maxnreg": tile.registers,
-    }
 
 
 @torch.library.custom_op("capstan::project_and_gate_fp8", mutates_args=())
@@ -67,12 +52,10 @@ def project_and_gate(
         activations=_tiled(activation, tile.rows, tile.columns),
         transposed=_tiled(transposed, tile.columns, tile.rows),
         slopes=_tiled(_halves(slopes), 1, tile.rows, tile.columns),
-        GATE_CAP=gate_cap,
-        UP_CAP=up_cap,
-        APPROX=is_nvidia(x.device),
         SCALE=1 / activation_unit,
         SLOPE_SCALE=1 / slope_unit,
-        **_settings(x, hidden, tile),
+        **cap_arguments(gate_cap, up_cap, x.device),
+        **size_arguments(x, hidden, tile),
     )
     return activation, transposed, slopes, transpose(x)
 
@@ -90,7 +73,7 @@ def gate_up_gradient(grad_out: Tensor, down: Tensor, unit: Tensor, slopes: Tenso
         slopes=_tiled(_halves(slopes), 1, tile.rows, tile.columns),
         grad=_tiled(_halves(grad), 1, tile.rows, tile.columns),
         transposed=_tiled(transposed.unflatten(0, (2, hidden)), 1, tile.columns, tile.rows),
-        **_settings(grad_out, hidden, tile),
+        **size_arguments(grad_out, hidden, tile),
     )
     return grad, transposed
 
@@ -148,7 +131,4 @@ def fused_fp8_mlp(
     """Without gradients it runs in x's dtype, so that validation scores the weights as a checkpoint's user will."""
     if not torch.is_grad_enabled():
         return fused_mlp(residual, x, gate_up, down, gate_cap, up_cap)
-    assert gate_cap and up_cap
-    tokens = x.flatten(0, -2)
-    out = _MLP.apply(pad_tokens(tokens), gate_up, down, float(gate_cap), float(up_cap))
-    return residual + out[: len(tokens)].view(x.shape)
+    return add_fp8_mlp(_MLP.apply, residual, x, gate_up, down, gate_cap, up_cap)
