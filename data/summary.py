@@ -41,7 +41,7 @@ def describe_run(corpus: Corpus, sequences: int, regularised: bool = False) -> d
             "" if store.manifest.finished else " of the part that was streamed"
         )
         if epochs > MANY_EPOCHS and not regularised:
-            advice = "Use experiment=auto, which fits the run to the text, or set epochs=4"
+            advice = "Set epochs=4, or leave the length and model.dropout to experiment=auto"
             lines["epochs" + suffix] += f" (warning: the model may learn this text by heart. {advice})"
         elif sequences and not rows:
             say(f"Warning: at its weight, {part.source.label} gives no sequence in a run of this length.")

@@ -59,7 +59,13 @@ class Size:
     mlp_width: int
     context: int
     parameters: int
-    token_seconds: float
+    token_seconds: float  # without fp8
+    fp8_speed: float
+
+    def tokens_in(self, seconds: float, text_tokens: float) -> float:
+        """fp8 counts only as far as a run keeps it, which is while the text is fresh."""
+        tokens = seconds / self.token_seconds
+        return max(tokens, min(self.fp8_speed * tokens, FRESH_PASSES * text_tokens))
 
 
 def with_choices(cfg: DictConfig) -> DictConfig:
@@ -173,10 +179,8 @@ def _size(choices: Choices, machine: Machine, vocabulary: int, depth: int, layer
     flops = 6 * (parameters + width * min(vocabulary, SAMPLED_CLASSES))
     if not machine.fast:
         flops += SCORE_FLOPS * layers * heads * context
-    speed = machine.flops
-    if is_hopper(machine.device) and width >= LEAST_FP8_WIDTH and not scarce:
-        speed *= FP8_SPEED
-    return Size(layers, width, heads, shape["model.mlp.width"], context, parameters, flops / speed)
+    fp8_speed = FP8_SPEED if is_hopper(machine.device) and width >= LEAST_FP8_WIDTH else 1
+    return Size(layers, width, heads, shape["model.mlp.width"], context, parameters, flops / machine.flops, fp8_speed)
 
 
 def _best_size(choices: Choices, machine: Machine, seconds: float, text_tokens: float, vocabulary: int) -> Size:
@@ -188,7 +192,7 @@ def _best_size(choices: Choices, machine: Machine, seconds: float, text_tokens: 
         least_wanted = LEAST_TOKENS_PER_PARAMETER * size.parameters
         most_wanted = MOST_TOKENS_PER_PARAMETER * size.parameters
         wanted = min(max(text_tokens, least_wanted), most_wanted)
-        in_time = min(most, seconds / size.token_seconds)
+        in_time = min(most, size.tokens_in(seconds, text_tokens))
         off_time = abs(math.log(in_time / wanted))
         if not given or choices["minutes"]:
             return 0, off_time
@@ -196,7 +200,7 @@ def _best_size(choices: Choices, machine: Machine, seconds: float, text_tokens: 
         return off_length, off_time  # the usual time only chooses among the sizes that suit a given length
 
     deeper = min(_sizes(choices, machine, vocabulary, text_tokens, scarce=True), key=misfit)
-    if min(most, seconds / deeper.token_seconds) > SCARCE_PASSES * text_tokens:
+    if min(most, deeper.tokens_in(seconds, text_tokens)) > SCARCE_PASSES * text_tokens:
         return deeper
     return min(_sizes(choices, machine, vocabulary, text_tokens, scarce=False), key=misfit)
 
@@ -226,7 +230,7 @@ def _given_tokens(choices: Choices, text_tokens: float) -> float | None:
 
 
 def _planned_tokens(choices: Choices, size: Size, seconds: float, text_tokens: float) -> float:
-    in_time = seconds / size.token_seconds
+    in_time = size.tokens_in(seconds, text_tokens)
     given = _given_tokens(choices, text_tokens)
     if given:
         return min(given, in_time) if choices["minutes"] else given
@@ -312,7 +316,7 @@ def _model_config(choices: Choices) -> DecoderConfig:
 
 
 def _choose_length(choices: Choices, machine: Machine, size: Size, tokens: int, batch: int, text_tokens: float) -> None:
-    seconds = tokens * size.token_seconds
+    seconds = tokens * size.token_seconds / (size.fp8_speed if choices["model.fp8"] else 1)
     if machine.device.type == "cuda":
         seconds = max(seconds, tokens / batch * GPU_STEP_SECONDS)
     longest = tokens

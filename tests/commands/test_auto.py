@@ -69,6 +69,14 @@ def test_with_the_text_and_the_time_of_speedrun_it_is_speedrun(chosen, monkeypat
     assert ours["model.attention.value_embeddings"] == 2 * speedrun["model.attention.value_embeddings"]
 
 
+def test_a_run_that_repeats_its_text_is_not_planned_at_the_speed_of_fp8(chosen, monkeypatch):
+    shape = ("minutes=2", "model.layers=8", "model.width=640")
+    before = {tokens: chosen(tokens, H100, *shape)["total_tokens"] for tokens in (4e7, 1e9)}
+    monkeypatch.setattr(auto, "is_hopper", lambda device: True)
+    assert chosen(4e7, H100, *shape)["total_tokens"] == before[4e7]
+    assert chosen(1e9, H100, *shape)["total_tokens"] == pytest.approx(auto.FP8_SPEED * before[1e9], rel=0.01)
+
+
 @pytest.mark.parametrize("machine", [LAPTOP, H100], ids=lambda machine: machine.name)
 def test_less_text_is_regularised_more_and_never_repeated_with_tables(chosen, machine):
     dropouts = []
