@@ -14,7 +14,7 @@ import torch.nn.functional as F
 from torch import nn
 from torch.nn.attention.flex_attention import create_block_mask, flex_attention
 
-from benchmarks.common import batches_on_gpu, corpus_parser, packed_text
+from benchmarks.common import batches_on_gpu, corpus_parser, packed_text, parse_for_a_gpu
 from model.attention.backends.tanh import approx_tanh
 
 WIDTH, HEADS, HIDDEN, DEPTH, VOCAB = 768, 6, 2048, 12, 50304
@@ -102,7 +102,7 @@ def main():
     parser = corpus_parser(__doc__)
     for name, default in {"rows": 16, "length": 2048, "steps": 60, "validate-every": 0}.items():
         parser.add_argument(f"--{name}", type=int, default=default)
-    options = parser.parse_args()
+    options = parse_for_a_gpu(parser)
     torch.manual_seed(0)
     text, model, steps = packed_text(options.corpus, options.rows, options.length), Baseline(), options.steps
     groups = [{"params": [p for p in model.parameters() if p.ndim == n], "weight_decay": 0.1 * (n - 1)} for n in (1, 2)]

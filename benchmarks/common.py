@@ -18,6 +18,13 @@ def corpus_parser(description: str | None) -> argparse.ArgumentParser:
     return parser
 
 
+def parse_for_a_gpu(parser: argparse.ArgumentParser) -> argparse.Namespace:
+    options = parser.parse_args()
+    if not torch.cuda.is_available():
+        parser.error("needs a CUDA GPU")
+    return options
+
+
 def corpus_settings(corpus: Path) -> dict[str, str]:
     """The training text may be in numbered parts, and the tokenizer in the folder above."""
     corpus = corpus.resolve()

@@ -15,11 +15,12 @@ import torch
 from benchmarks.common import corpus_parser
 from benchmarks.runs import Case, chosen_cases, run_in_turn
 
-# `small` with the switches that pay on runs of a few seconds.
+# `small` with the switches that pay on runs of a few seconds, and fp8 only in the unfused MLPs and the head.
 MUON = """
     data.batch_size=16 model.fp8=true model.attention.backend=triton model.attention.value_residual=true
     model.attention.key_shift=true optim.name=muon optim.lr=2e-3 optim.embedding_lr=4e-3 optim.weight_decay=0.3
     optim.embedding_weight_decay=0.0 optim.betas=[0.8,0.99] optim.momentum=0.9 optim.warmup=0.05 optim.decay=0.6
+    model.attention.fp8=false model.mlp.backend=triton
 """
 ONE_PASS = {"rows": 16, "steps": 3000, "validate_every": 600}
 SPEEDRUN = {"rows": 16, "steps": 2920, "validate_every": 500}

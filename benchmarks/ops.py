@@ -13,7 +13,7 @@ import torch
 from torch.nn.attention.flex_attention import flex_attention
 
 from benchmarks.baseline import capped_alibi, document_mask, plain_mlp, whole_logits_loss
-from benchmarks.common import batches_on_gpu, corpus_parser, kernel_ms, packed_text, wall_ms
+from benchmarks.common import batches_on_gpu, corpus_parser, kernel_ms, packed_text, parse_for_a_gpu, wall_ms
 from losses import linear_cross_entropy
 from model import DecoderConfig
 from model.attention.backends.flex import Flex
@@ -130,7 +130,7 @@ def norm():
 def main():
     parser = corpus_parser(__doc__)
     parser.add_argument("--only", nargs="+", default=["attention_128", "attention_64", "loss", "mlp", "norm", "muon"])
-    options = parser.parse_args()
+    options = parse_for_a_gpu(parser)
     torch.manual_seed(0)
     batches = batches_on_gpu(packed_text(options.corpus, ROWS, LENGTH), LAYOUTS)
     layouts = [ids for _, _, ids in batches]

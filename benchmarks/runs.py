@@ -8,9 +8,7 @@ from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass, replace
 from pathlib import Path
 
-import torch
-
-from benchmarks.common import corpus_settings
+from benchmarks.common import corpus_settings, parse_for_a_gpu
 from capstan.config import RECIPE, text_override
 
 # Starting takes longer than a timed run, so each process starts while the one before it runs, and waits where it would
@@ -95,9 +93,7 @@ def chosen_cases(parser, cases, default):
     """Parse the command line, and fill the compile cache if it asks. Returns the options and the cases to run."""
     parser.add_argument("--cases", nargs="*", choices=cases, default=list(default), metavar="X", help=" ".join(cases))
     parser.add_argument("--warm", type=int, metavar="N", help="first fill the compile cache, N runs at a time")
-    options = parser.parse_args()
-    if not torch.cuda.is_available():
-        parser.error("needs a CUDA GPU")
+    options = parse_for_a_gpu(parser)
     chosen = {name: cases[name] for name in options.cases}
     if options.warm:
         with ThreadPoolExecutor(options.warm) as pool:

@@ -9,7 +9,7 @@ from functools import partial
 import torch
 from triton.runtime.errors import OutOfResources
 
-from benchmarks.common import batches_on_gpu, corpus_parser, kernel_ms, packed_text
+from benchmarks.common import batches_on_gpu, corpus_parser, kernel_ms, packed_text, parse_for_a_gpu
 from benchmarks.ops import HALF, LAYOUTS, LENGTH, ROWS, WIDTH
 from model.attention.backends import triton_backend
 from model.attention.backends.tiles import SAFE, Tile
@@ -28,7 +28,7 @@ def launch_all(kernel, tile):
 def main():
     parser = corpus_parser(__doc__)
     parser.add_argument("--head-dim", type=int, choices=(64, 128), default=128)
-    options = parser.parse_args()
+    options = parse_for_a_gpu(parser)
     heads, batches = WIDTH // options.head_dim, batches_on_gpu(packed_text(options.corpus, ROWS, LENGTH), LAYOUTS)
     firsts = [Mask(ids).first_keys(LENGTH, LENGTH, ids.device) for _, _, ids in batches]
     lasts = [last_queries(first, LENGTH) for first in firsts]

@@ -1,6 +1,6 @@
 """`speedrun` beside its variants with another layer or objective, on 24.6M tokens: bits per byte and time a step.
 
-    python -m benchmarks.variants CORPUS [--cases ...] [--add NAME OVERRIDES] [--teacher RUN] [--steps N]
+    python -m benchmarks.variants CORPUS [--cases ...] [--add NAME OVERRIDES] [--base OVERRIDES] [--teacher RUN]
 
 Needs a CUDA GPU. All runs compile at once, and then train one after another. Without --teacher, `distill` learns from
 the run of `speedrun`, and so starts only when that has ended.
@@ -15,7 +15,7 @@ from pathlib import Path
 
 from lightning.pytorch import Callback
 
-from benchmarks.common import corpus_parser
+from benchmarks.common import corpus_parser, parse_for_a_gpu
 from benchmarks.runs import Case
 from capstan.config import RECIPE, text_override
 
@@ -107,10 +107,12 @@ def main():
     parser = corpus_parser(__doc__)
     parser.add_argument("--cases", nargs="*", choices=CASES, default=list(CASES), help="speedrun is always one")
     parser.add_argument("--add", nargs=2, action="append", default=[], metavar=("NAME", "OVERRIDES"))
+    parser.add_argument("--base", default="", metavar="OVERRIDES", help="for every case, before its own")
     parser.add_argument("--teacher", help="an absolute path, or a name on the Hugging Face Hub")
     parser.add_argument("--steps", type=int, default=750)
-    options = parser.parse_args()
+    options = parse_for_a_gpu(parser)
     cases = {name: CASES[name] for name in ("speedrun", *options.cases)} | dict(options.add)
+    cases = {name: f"{options.base} {overrides}" for name, overrides in cases.items()}
 
     print("| case | bits per byte | median ms a step | step / speedrun's |\n| --- | --- | --- | --- |")
     step_ms = {}

@@ -95,6 +95,11 @@ class TextDataModule(LightningDataModule):
     def valid_identity(self) -> str:
         return valid_identity(self.validation, self.seq_len)
 
+    def valid_batch_size(self) -> int:
+        """The sequences that all ranks together score in one batch."""
+        world_size = self._place()[1]
+        return world_size * split_step(self.global_batch_size, self.batch_size, world_size)[1]
+
     def describe(self, steps: int, regularised: bool = False) -> dict[str, str]:
         """Lines for the opening summary of a run of `steps` steps. A `regularised` one may repeat its text."""
         return describe_run(self.corpus, steps * self.global_batch_size, regularised)

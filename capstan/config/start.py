@@ -111,6 +111,7 @@ class Start:
         if self.run.config["init_optimizer"]:
             module.initial_optimizer_state = checkpoint["optimizer_states"][0]
             taken = "weights and optimizer state"
+            changes += _setting_changes(checkpoint["capstan"]["config"], self.run.config, "optim", OptimConfig)
         self.run.notes.append(
             f"Starting from the {taken} of {self.run.config['init_from']}, step {checkpoint['global_step']}."
         )
@@ -260,10 +261,13 @@ def _check_length(run: RunFolder, checkpoint: Mapping[str, Any], steps: int) -> 
             f"{now.lr * now.factor(step, steps):.3g} at the next ({now.describe(steps)})."
         )
     for group, kind in (("optim", OptimConfig), ("loss", LinearCrossEntropy)):
-        # A key that came after the checkpoint had its default.
-        began = {key: each.default for key, each in inspect.signature(kind).parameters.items() if key in config[group]}
-        changes = _differences(began | record["config"][group], config[group], group)
-        run.notes += [f"Changed: {change}" for change in changes]
+        run.notes += [f"Changed: {change}" for change in _setting_changes(record["config"], config, group, kind)]
+
+
+def _setting_changes(saved: Mapping[str, Any], config: Mapping[str, Any], group: str, kind: type) -> list[str]:
+    """A key that came after the checkpoint had its default, which `kind` gives."""
+    began = {key: each.default for key, each in inspect.signature(kind).parameters.items() if key in config[group]}
+    return _differences(began | saved[group], config[group], group)
 
 
 def _starts_again(folder: Path, config: Mapping[str, Any]) -> bool:

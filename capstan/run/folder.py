@@ -111,8 +111,11 @@ class RunFolder:
         if "flops" not in record and self.latest.get("flops"):  # earlier releases kept only the last row's
             self._earlier_flops = self.latest["flops"] * self.first_step / self.latest["step"]
 
-        limits = [config["trainer"].get("limit_val_batches") for config in (record["config"], self.config)]
-        self.same_validation = record["valid_data"] == trainer.datamodule.valid_identity() and limits[0] == limits[1]
+        data = trainer.datamodule
+        limit_then, limit = (config["trainer"].get("limit_val_batches") for config in (record["config"], self.config))
+        same_batches = record.get("valid_batch_size") in (None, data.valid_batch_size())
+        same_part = limit == limit_then and (limit is None or same_batches)
+        self.same_validation = same_part and record["valid_data"] == data.valid_identity()
         validates_again = trainer.limit_val_batches and self.first_step < trainer.max_steps
         if self.in_place and (self.same_validation or not validates_again):
             self.best = _saved_best(checkpoint)
@@ -209,6 +212,7 @@ class RunFolder:
             "steps": trainer.max_steps,
             "data": data.identity(),
             "valid_data": data.valid_identity(),
+            "valid_batch_size": data.valid_batch_size(),
             "only_conversations": all(rows.documents.store.conversations for rows in data.sources),
             "base": self.base,
             "metrics": self.latest,

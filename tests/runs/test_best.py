@@ -33,6 +33,14 @@ def test_a_changed_validation_set_leaves_the_best_model_under_another_name(runne
     assert read_checkpoint(worsened / "checkpoints/best.ckpt")["global_step"] == summary(worsened)["best_step"] == 17
 
 
+@pytest.mark.parametrize("limit", ["null", "1"])
+def test_another_batch_size_changes_the_validation_text_only_under_a_limit(runner, limit):
+    settings = *SHORT, f"trainer.limit_val_batches={limit}"
+    run = runner.train("run", *settings)
+    runner.train("run", *settings, "resume=auto", "trainer.max_steps=17", "data.batch_size=1")
+    assert (run / "checkpoints/best.1.ckpt").exists() == (limit == "1")
+
+
 def test_a_run_that_ends_above_its_best_says_so_and_best_opens_that(runner, capsys, request, monkeypatch):
     run = request.getfixturevalue("worsened")
     said = capsys.readouterr().err

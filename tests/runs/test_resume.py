@@ -153,10 +153,11 @@ def test_a_longer_budget_extends_the_run_and_says_what_happens_to_the_schedule(r
     assert column(run, "lr")[9:11] == pytest.approx([0.00075, 0.003])
 
 
-def test_the_anneal_recipe_takes_weights_and_optimizer_state_to_other_data(runner):
+def test_the_anneal_recipe_takes_weights_and_optimizer_state_to_other_data(runner, capsys):
     source = runner.train("source", "callbacks.checkpoints.keep_every_n_steps=12") / "checkpoints/keep-000012.ckpt"
     other = f"data.path={runner.base['data.path'].with_name('other.jsonl')}", "trainer.max_steps=6"
-    annealed = runner.train("annealed", "+recipe=anneal", f"init_from={source}", *other)
+    annealed = runner.train("annealed", "+recipe=anneal", f"init_from={source}", *other, "optim.sparse_tables=true")
+    assert "optim.sparse_tables was False, and is now True" in capsys.readouterr().err
     assert column(annealed, "lr") == pytest.approx([0.003 * (6 - step) / 6 for step in range(6)])
     assert read_checkpoint(annealed)["optimizer_states"][0]["state"]["embedding.weight"]["step"] == 12 + 6
     assert summary(annealed)["val/loss"] < read_checkpoint(source)["capstan"]["metrics"]["val/loss"]

@@ -79,7 +79,7 @@ def choose_hardware(trainer: Mapping[str, Any]) -> Hardware:
     if not torch.cuda.is_available():
         raise Refusal(
             f"This experiment needs a CUDA GPU (trainer.accelerator={accelerator}), and PyTorch {torch.__version__} "
-            "finds none here.\nOn a CPU, use experiment=tiny, which takes data.path too."
+            "finds none here.\nOn a CPU, use experiment=tiny, or experiment=auto, which fits speedrun to the device."
         )
     try:
         indices = CUDAAccelerator.parse_devices(-1 if devices == "auto" else devices)

@@ -102,7 +102,7 @@ def choose_attention(config: DecoderConfig, device: torch.device, dtype: torch.d
     lines = [f"The attention backend {name} {obstacles[name]}." for name in wanted]
     able = [name for name in SUPPORT if obstacles[name] is None]
     if able:
-        lines.append(f"These settings do train here with: {_overrides(able[0], config)}")
+        lines.append(f"This attention does train here with: {_overrides(able[0], config)}")
     raise SettingError("\n".join(lines))
 
 
