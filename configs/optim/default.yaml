@@ -3,6 +3,7 @@ optimizer: null # any torch optimizer in place of AdamW: {_target_: torch.optim.
 lr: 1.0e-3
 embedding_lr: null # of the embedding and an untied head; null: lr
 value_embedding_lr: null # null: as the embedding
+vector_lr_factor: 1.0 # the norms' gains, the gates and other vectors train at this many times lr
 sparse_tables: false # value embeddings train by RMSprop with one moment a row, and only the rows in use are updated
 weight_decay: 0.1 # never on norms or other vectors
 embedding_weight_decay: null # null: weight_decay

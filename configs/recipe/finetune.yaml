@@ -31,6 +31,7 @@ optim:
   # Set back what an experiment may have tuned for pretraining.
   embedding_lr: null
   value_embedding_lr: null
+  vector_lr_factor: 1.0
   embedding_weight_decay: null
   sparse_tables: false
   momentum: 0.95

@@ -46,6 +46,7 @@ class OptimConfig(Settings):
     cautious_decay: bool = False
     ignore_warmup_steps: bool = False
     sparse_tables: bool = False
+    vector_lr_factor: Positive = 1.0
 
     @property
     def label(self) -> str:

@@ -196,7 +196,7 @@ def _groups(decoder: Decoder, weights: list[Tensor], config: OptimConfig) -> lis
     groups: list[Group] = [
         {"params": matrices, "weight_decay": config.weight_decay},
         {"params": embeddings, "lr": config.embedding_rate, "weight_decay": config.embedding_decay},
-        {"params": vectors, "weight_decay": 0.0},
+        {"params": vectors, "lr": config.vector_lr_factor * config.lr, "weight_decay": 0.0},
         {"params": value_tables, "lr": config.value_embedding_rate, "weight_decay": config.embedding_decay},
     ]
     return [group for group in groups if group["params"]]

@@ -75,16 +75,17 @@ def test_they_start_as_the_model_without_them_and_add_no_products():
     assert (without_tables - plain, everything - without_tables) == (4 * 16 * heads, (1000 + 2 * 128) * width)
 
 
-def test_tables_and_gates_train_with_adamw_at_their_own_rates():
+@pytest.mark.parametrize(("vectors", "gate_rate"), [({}, 0.001), ({"vector_lr_factor": 4}, 0.004)])
+def test_tables_and_gates_train_with_adamw_at_their_own_rates(vectors, gate_rate):
     decoder = trained().requires_grad_()
     before = copy.deepcopy(decoder.state_dict())
     settings = {"embedding_lr": 0.02, "value_embedding_lr": 0.3, "embedding_weight_decay": 0.0, "weight_decay": 0.5}
-    optimizer = DecoderOptimizer(decoder, OptimConfig("muon", lr=0.001, split_matrices=True, **settings))
+    optimizer = DecoderOptimizer(decoder, OptimConfig("muon", lr=0.001, split_matrices=True, **settings, **vectors))
     decoder(TOKENS, IDS).square().sum().backward()
     optimizer.step()
     moved = {name: (weight - before[name]).abs().max().item() for name, weight in decoder.state_dict().items()}
     names = "embedding", "blocks.0.attention.value_embedding.table", "blocks.0.attention.output_gate"
-    assert [moved[f"{name}.weight"] for name in names] == pytest.approx([0.02, 0.3, 0.001], rel=1e-3)
+    assert [moved[f"{name}.weight"] for name in names] == pytest.approx([0.02, 0.3, gate_rate], rel=1e-3)
     parts = {group["parts"]: len(group["params"]) for group in optimizer.parts[0].param_groups}
     assert parts == {1: 4, 2: 2, 4: 2}  # out and down; gate and up; q in two, k and v
 
