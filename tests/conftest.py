@@ -1,18 +1,15 @@
 """What every test shares: no W&B traffic, and Triton's interpreter where there is no GPU."""
 
-import copy
 import gc
 import importlib.util
-import io
 import os
 import tempfile
 
 import pytest
 import torch
-import yaml
 from hypothesis import settings
 
-from tests import forks
+from tests import forks, quick_python
 
 os.environ["WANDB_ERROR_REPORTING"] = "false"
 os.environ["WANDB_MODE"] = "offline"
@@ -60,22 +57,11 @@ def quick_interpreter():
 
 @pytest.fixture(scope="session", autouse=True)
 def quick_configs():
-    """Hydra parses the same two dozen files for every run."""
-    parsed, load = {}, yaml.load
-
-    def load_once(stream, Loader):
-        if not isinstance(stream, io.TextIOWrapper):
-            return load(stream, Loader)
-        if (key := (stream.read(), Loader.__name__)) not in parsed:
-            stream.seek(0)
-            parsed[key] = load(stream, Loader)
-        return copy.deepcopy(parsed[key])
-
-    yaml.load = load_once
+    quick_python.build_each_config_once()
 
 
 def pytest_collection_finish(session):
-    gc.freeze()  # or each full collection walks the million objects of the imported libraries
+    quick_python.collect_less_often()
 
 
 def pytest_unconfigure(config):

@@ -8,7 +8,6 @@ a few idle spares, and `subprocess.Popen` hands a Python command to one of those
 """
 
 import atexit
-import gc
 import importlib
 import os
 import runpy
@@ -87,10 +86,24 @@ def start(command, log, env, cwd, fresh=False):
     return Forked(connection.recv(), lambda: connection.recv() if connection.poll() else None)
 
 
-def serve(address):
+def preload():
+    import hydra
+    from omegaconf import OmegaConf
+
     for name in PRELOAD.split():
         importlib.import_module(name)
-    gc.freeze()
+    tests = Path(__file__).parent
+    quick = runpy.run_path(str(tests / "quick_python.py"))  # the checkout stays off this process's path
+    quick["build_each_config_once"]()
+    for folder in (tests.with_name("configs"), Path(hydra.__file__).with_name("conf")):
+        for path in folder.rglob("*.yaml"):
+            with path.open(encoding="utf-8") as file:
+                OmegaConf.load(file)
+    quick["collect_less_often"]()
+
+
+def serve(address):
+    preload()
     staging = address.with_name("starting")
     listener = Listener(str(staging), backlog=16)
     staging.rename(address)

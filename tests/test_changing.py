@@ -133,7 +133,14 @@ def unchanged(tmp_path_factory):
 
 
 @pytest.mark.parametrize(
-    "heading", ["A new activation", "A gate on attention's output", "A new mask", "A new optimizer", *EDITS]
+    "heading",
+    [
+        "A new activation",
+        "A gate on attention's output",
+        "A new mask",
+        "A new optimizer",
+        *(pytest.param(edit, marks=pytest.mark.slow) for edit in EDITS),
+    ],
 )
 def test_a_change_in_one_file_reaches_everything(heading, tmp_path, unchanged):
     checkout, overrides = Checkout(tmp_path), []

@@ -230,6 +230,7 @@ def test_the_derived_values_can_be_resolved_in_place():
     assert OmegaConf.to_container(config.model) == scaled("depth=5")["model"]
 
 
+@pytest.mark.slow
 def test_what_cannot_be_fitted_or_compared_is_declined(ladder, capstan, refused, tmp_path):
     ladder("short", (4, 6))
     ladder("short/failed", (8,), status="failed")

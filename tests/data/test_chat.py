@@ -204,7 +204,9 @@ def test_the_template_travels_and_keys_only_the_stores_of_conversations(tmp_path
     assert [len({store_of(path, cache, tokenizer=each).folder for each in (first, second)}) for path in paths] == [1, 2]
 
 
-@pytest.mark.parametrize("form", FORMS)
+@pytest.mark.parametrize(
+    "form", [form if form == "messages" else pytest.param(form, marks=pytest.mark.slow) for form in FORMS]
+)
 def test_one_fixed_answer_is_learned_whatever_the_prompts(tmp_path, cache, capsys, form):
     from capstan.__main__ import main
     from capstan.config import compose

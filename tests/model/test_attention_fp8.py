@@ -34,7 +34,11 @@ def half(device):
 @pytest.mark.parametrize("switched", [False, True])
 @pytest.mark.parametrize(
     ("length", "width", "head_dim", "kv_heads", "gradient", "out_size"),
-    [(128, 64, 32, 2, 1.0, 1.0), (77, 160, 48, 1, 1e-7, 1e-4), (96, 256, 128, 2, 1e4, 30.0)],
+    [
+        (128, 64, 32, 2, 1.0, 1.0),
+        (77, 160, 48, 1, 1e-7, 1e-4),
+        pytest.param(96, 256, 128, 2, 1e4, 30.0, marks=pytest.mark.gpu),
+    ],
 )
 def test_it_stays_within_its_rounding_at_any_size_of_gradient_and_weight(
     length, width, head_dim, kv_heads, gradient, out_size, switched, device, gpu_rounding

@@ -9,8 +9,15 @@ from model.backends.paths import build_backend
 from tests.model.cases import CPU, CUDA, config
 
 
-@pytest.mark.parametrize("where", [CPU, pytest.param(CUDA, marks=pytest.mark.gpu)], ids=str)
-@pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16, torch.float16], ids=str)
+@pytest.mark.parametrize(
+    ("where", "dtype"),
+    [
+        (CPU, torch.float32),
+        *(pytest.param(CPU, dtype, marks=pytest.mark.slow) for dtype in (torch.bfloat16, torch.float16)),
+        *(pytest.param(CUDA, dtype, marks=pytest.mark.gpu) for dtype in (torch.float32, torch.bfloat16, torch.float16)),
+    ],
+    ids=str,
+)
 def test_rewritten_in_training_and_inference(where, dtype):
     backend = build_backend("inductor", config(2, 32, {"softcap": None}), where, dtype)
     ids = torch.ones(2, 128, dtype=torch.long, device=where)

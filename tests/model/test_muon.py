@@ -182,7 +182,13 @@ def newton_schulz(x):
 @pytest.mark.hopper
 @pytest.mark.parametrize(
     ("shape", "decay"),
-    [((1, 150, 201), 0.0), ((3, 1, 7), 0.0), ((2, 40, 40), 0.0), ((2, 40, 40), 1.5), ((1, 300, 260), 1.5)],
+    [
+        ((1, 150, 201), 0.0),
+        ((3, 1, 7), 0.0),
+        ((2, 40, 40), 0.0),
+        ((2, 40, 40), 1.5),
+        pytest.param((1, 300, 260), 1.5, marks=pytest.mark.gpu),
+    ],
     ids=str,
 )
 def test_the_fp16_kernel_is_closer_to_the_exact_iteration_than_bf16_is(shape, decay, device):

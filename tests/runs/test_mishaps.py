@@ -65,7 +65,7 @@ def test_a_flipped_bit_in_the_zip_directory_counts_as_damage_or_changes_nothing(
                 continue
 
 
-@pytest.mark.parametrize("kept", [0.1, 0.55, "one row"])
+@pytest.mark.parametrize("kept", [pytest.param(0.1, marks=pytest.mark.slow), 0.55, "one row"])
 def test_a_whole_checkpoint_is_found_although_the_log_is_cut_too(runner, capsys, kept):
     run = runner.train_until(5, "run", *SHORT)
     log = (run / "metrics.jsonl").read_bytes()

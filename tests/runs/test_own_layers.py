@@ -30,7 +30,7 @@ def command(capsys, *arguments):
 
 @pytest.mark.parametrize(
     ("layers", "precision"),
-    [(OWN, "32-true"), (OWN, "bf16-mixed"), (BUILT_IN, "32-true")],
+    [pytest.param(OWN, "32-true", marks=pytest.mark.slow), (OWN, "bf16-mixed"), (BUILT_IN, "32-true")],
     ids=["own", "bf16", "built"],
 )
 def test_they_train_resume_score_generate_and_export(layers, precision, runner, capsys, monkeypatch):
@@ -89,7 +89,8 @@ def test_extra_losses_train_and_do_not_depend_on_how_a_step_is_split(runner):
     assert torch.equal(weights(whole)[idle], weights(without)[idle])
 
 
-@pytest.mark.parametrize("strategy", ["ddp", pytest.param("fsdp2", marks=pytest.mark.slow)])
+@pytest.mark.slow
+@pytest.mark.parametrize("strategy", ["ddp", "fsdp2"])
 def test_two_ranks_resume_exactly_with_a_layer_that_updates_its_buffers(strategy, runner):
     layer = f"model.mlp.layer={{_target_:{MODULE}.Tracking}}"
     settings = (layer, *SHORT, "trainer.devices=2", f"trainer.strategy={strategy}", "data.batch_size=2")

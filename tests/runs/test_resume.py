@@ -78,7 +78,7 @@ def test_an_older_checkpoint_branches_into_a_new_folder(runner, monkeypatch):
     assert files(run) == before
 
 
-@pytest.mark.parametrize("damage", ["truncated", "flipped bit"])
+@pytest.mark.parametrize("damage", [pytest.param("truncated", marks=pytest.mark.slow), "flipped bit"])
 def test_a_damaged_newest_checkpoint_gives_way_to_the_one_before(runner, capsys, damage):
     unbroken, run = runner.train("unbroken"), runner.train_until(17, "run", *EVERY_FIVE)
     last = run / "checkpoints/last.ckpt"

@@ -76,7 +76,7 @@ def test_one_process_equals_the_dense_update_and_resumes_exactly(runner):
     assert_identical(runner.train("resumed", *settings, "resume=auto"), run)
 
 
-@pytest.mark.parametrize(("strategy", "ranks"), [("ddp", 2), ("fsdp2", 3)])
+@pytest.mark.parametrize(("strategy", "ranks"), [("ddp", 2), pytest.param("fsdp2", 3, marks=pytest.mark.slow)])
 def test_ranks_equal_the_dense_update_in_one_process(runner, strategy, ranks):
     settings = *SPARSE, *EXPERTS
     parallel = f"trainer.strategy={strategy}", f"trainer.devices={ranks}", gauge("Traffic", step=4)
