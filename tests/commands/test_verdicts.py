@@ -118,9 +118,8 @@ def false_alarm_rate(variants, seeds, reports):
     return alarms / reports
 
 
-@pytest.mark.parametrize(
-    ("variants", "reports"), [(1, 300), *(pytest.param(variants, 4000, marks=pytest.mark.slow) for variants in (1, 8))]
-)
+@pytest.mark.parametrize("reports", [300, pytest.param(4000, marks=pytest.mark.slow)])
+@pytest.mark.parametrize("variants", [1, 8])
 def test_without_a_true_difference_one_report_in_twenty_has_a_verdict(variants, reports):
     rates = [false_alarm_rate(variants, seeds, reports) for seeds in (2, 3, 4, 5)]
     print(f"{variants} variant(s), 2 to 5 seeds: {rates}")

@@ -30,7 +30,7 @@ def command(capsys, *arguments):
 
 @pytest.mark.parametrize(
     ("layers", "precision"),
-    [pytest.param(OWN, "32-true", marks=pytest.mark.slow), (OWN, "bf16-mixed"), (BUILT_IN, "32-true")],
+    [(OWN, "32-true"), (OWN, "bf16-mixed"), (BUILT_IN, "32-true")],
     ids=["own", "bf16", "built"],
 )
 def test_they_train_resume_score_generate_and_export(layers, precision, runner, capsys, monkeypatch):
