@@ -271,9 +271,6 @@ def _choose_rates(choices: Choices, size: Size, tokens: int, batch: int, text_to
     choices.set("optim.embedding_lr", derive("optim.embedding_lr", setting))
     has_tables = bool(choices["model.attention.value_embeddings"])
     choices.set("optim.value_embedding_lr", derive("optim.value_embedding_lr", setting) if has_tables else None)
-    is_fresh = tokens <= FRESH_PASSES * text_tokens  # only then do the values of `speedrun` pay
-    choices.set("optim.vector_lr_factor", 3.0 if is_fresh else 1.0)
-    choices.set("optim.decay", 0.85 if is_fresh else 0.6)
 
     timescale = min(decay_timescale(tokens, size.parameters), DECAY_PASSES * text_tokens)
     timescale = max(timescale, LEAST_DECAY_STEPS * batch)

@@ -10,13 +10,13 @@ from omegaconf.errors import InterpolationResolutionError
 
 from capstan.text import flatten
 
-# The run that the rules pass through: `speedrun`, as tuned at 16 sequences a step.
+# The run that the rules pass through: `speedrun`.
 WIDTH = 640
 TOKENS = 98_304_000
 BATCH_TOKENS = 32_768
-LR = 2.2e-3
+LR = 1.7e-3
 EMBEDDING_LR = 4e-3
-TABLE_LR = 0.04
+TABLE_LR = 0.08
 # The best batch grows as tokens^0.383 ("Power Lines", arXiv 2505.13738).
 BATCH_POWER = 0.383
 

@@ -41,8 +41,6 @@ optim:
   lr: <auto>
   embedding_lr: <auto>
   value_embedding_lr: <auto>
-  vector_lr_factor: <auto>
-  decay: <auto>
   cautious_decay: <auto>
   weight_decay: <auto>
   embedding_weight_decay: <auto>

@@ -51,16 +51,12 @@ def test_every_depth_gives_a_valid_model_and_a_longer_run():
 
 
 def test_at_speedruns_width_and_budget_the_rules_give_speedrun():
-    size = "model.width=640", "total_tokens=98304000"
-    assert scaled(*size)["data"]["global_batch_size"] == 16
-    ours, theirs = scaled(*size, "data.global_batch_size=20"), resolve(compose(["experiment=speedrun"]))
+    ours, theirs = scaled("model.width=640", "total_tokens=98304000"), resolve(compose(["experiment=speedrun"]))
     assert ours["optim"].pop("weight_decay") == pytest.approx(theirs["optim"].pop("weight_decay"), rel=0.05)
     assert ours["model"]["attention"].pop("value_embeddings") == 2 * theirs["model"]["attention"].pop(
         "value_embeddings"
     )
-    assert (
-        all(ours[group] == theirs[group] for group in ("model", "optim")) and theirs["data"]["global_batch_size"] == 20
-    )
+    assert all(ours[group] == theirs[group] for group in ("model", "optim")) and ours["data"]["global_batch_size"] == 16
 
 
 def test_the_rest_follows_an_override():
