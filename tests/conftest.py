@@ -4,6 +4,7 @@ import gc
 import importlib.util
 import os
 import tempfile
+from dataclasses import replace
 
 import pytest
 import torch
@@ -35,11 +36,16 @@ def pytest_configure(config):
 
 @pytest.fixture(scope="session", autouse=True)
 def quick_interpreter():
-    """Triton's interpreter patches its language at every call inside a kernel. Once a launch and module will do."""
+    """Triton's interpreter patches its language at every call inside a kernel. Once a launch and module will do.
+
+    It also checks each integer operation for overflow, and then drops the answer unless it is debugging.
+    """
     if torch.cuda.is_available() or not importlib.util.find_spec("triton"):
         return
-    from triton.runtime.interpreter import GridExecutor, InterpretedFunction
+    from triton.runtime.interpreter import GridExecutor, InterpretedFunction, interpreter_builder
 
+    options = interpreter_builder.options
+    interpreter_builder.options = replace(options, sanitize_overflow=options.debug)
     patched, launch, call = set(), GridExecutor.__call__, InterpretedFunction.__call__
 
     def launching(kernel, *arguments, **named):

@@ -44,7 +44,7 @@ def fingerprint(config: DecoderConfig) -> list[float]:
         ids = torch.ones(1, MASK_LENGTH, dtype=torch.int32)
         for layer in sorted(config.kinds.values()):
             visible = small.mask(ids, layer=layer).visible(MASK_LENGTH, MASK_LENGTH, CPU)
-            keys_seen = visible.count_nonzero(-1).double().flatten()
+            keys_seen = visible.sum(-1, dtype=torch.int16).double().flatten()
             numbers.append((fixed("mask", MASK_LENGTH) @ keys_seen).item() % 1)
     return numbers
 

@@ -24,6 +24,7 @@ from model.layer import Context, run_layer
 CPU = torch.device("cpu")
 DOCUMENT_IDS = torch.tensor([[1] * 5 + [2] * 48 + [3] * 9 + [0] * 2], device=CPU)
 TOKENS = (torch.arange(64, device=CPU)[None] ** 2 * 7 + 3) % 61
+_GENERATOR = np.random.RandomState()  # making one takes far longer than seeding it
 
 
 class NoMiniature(RuntimeError):
@@ -55,7 +56,8 @@ def with_fixed_weights(decoder: Decoder, gain: float) -> Decoder:
 
 def fixed(name: str, *shape: int) -> Tensor:
     """Normal numbers that depend on `name` alone. NumPy has frozen this generator's stream."""
-    return torch.tensor(np.random.RandomState(zlib.crc32(name.encode())).standard_normal(shape))
+    _GENERATOR.seed(zlib.crc32(name.encode()))
+    return torch.tensor(_GENERATOR.standard_normal(shape))
 
 
 def prove_same(decoder: Decoder, config: DecoderConfig, switch: Callable[[Decoder, bool], None]) -> None:
