@@ -11,7 +11,7 @@ help: ## List the targets
 
 setup: $(READY) ## Build .venv with the tried versions
 
-# The pip that comes with Python 3.11 takes twice as long to install all this.
+# The pip that comes with Python 3.11 takes nearly twice as long to install all this.
 # Compiling every installed file takes minutes. One import compiles those that a run needs.
 $(READY): pyproject.toml constraints.txt
 	$(PYTHON) -m venv .venv
