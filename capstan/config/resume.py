@@ -3,6 +3,7 @@
 resume=RUN                        the run's own config, with the command's overrides on top
 experiment=NAME ... resume=RUN    the command is the whole config...
 experiment=speedrun ...           ...but what a retuned experiment sets stays as it was when the run began
+experiment=speedrun init_from=RUN the window and the tables' size stay as the weights were trained with
 init_from=LLAMA                   the architecture and the tokenizer are those of that published model
 resume=auto ... resume=RUN        from RUN, until run_dir has a checkpoint of its own
 """
@@ -23,6 +24,7 @@ from capstan.text import escape, flatten
 
 TOKENIZER = ("data.tokenizer", "data.vocab_size", "data.end_of_text")
 _RETUNED = ("experiment/speedrun", "experiment/scaled", "experiment/auto")  # they change between releases
+_RETUNED_ARCHITECTURE = {"model.attention.window", "model.attention.bigram_rows"}  # what they have changed of it
 _RETUNED_RECIPES = ("recipe/finetune", "recipe/lora")
 _OF_THIS_START = ("run_dir", "resume", "init_from", "best", "init_optimizer", "allow_code_change", "trust")
 _LENGTH = ("trainer.max_steps", "epochs", "total_tokens")  # the first that is set counts
@@ -66,6 +68,8 @@ def with_saved_settings(cfg: DictConfig, config_name: str, overrides: Sequence[s
         setters = [name for name, values in files if _KEEP_LAST in values]  # a mere default deletes nothing
         if _KEEP_LAST not in typed and setters == ["callbacks/default"] and _raw(cfg, _KEEP_LAST) is not _ABSENT:
             _set(cfg, _KEEP_LAST, escape(flatten(saved).get(_KEEP_LAST, _raw(cfg, _KEEP_LAST))))
+    elif not published:
+        _keep_architecture(cfg, earlier, _config_files(config_name, overrides), typed)
     for key, value in flatten(published["model"] if published else {}, "model.").items():
         if typed.isdisjoint((key, key.rpartition(".")[0])):  # rope_scaling has keys of its own
             _set(cfg, key, value)
@@ -191,6 +195,15 @@ def _keep_recipe_values(cfg: DictConfig, saved: dict[str, Any], files: Files, ty
     for key in kept:
         _set(cfg, key, escape(began[key]))
     _say_kept(kept)
+
+
+def _keep_architecture(cfg: DictConfig, earlier: dict[str, Any], files: Files, typed: set[str]) -> None:
+    """The weights of `init_from` may be from a release in which their experiment had other values."""
+    last_setter = {key: name for name, values in files for key in values}
+    trained_with = flatten(earlier)
+    for key in (_RETUNED_ARCHITECTURE & trained_with.keys()) - typed:
+        if last_setter.get(key) in _RETUNED:
+            _set(cfg, key, escape(trained_with[key]))
 
 
 def _say_kept(keys: Sequence[str]) -> None:

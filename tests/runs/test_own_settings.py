@@ -106,6 +106,17 @@ def test_the_released_speedrun_keeps_its_settings(tmp_path, capsys):
     assert "keeps the values that it began with" in capsys.readouterr().err
 
 
+@pytest.mark.parametrize("experiment", ["speedrun", "scaled", "auto"])
+def test_weights_keep_the_architecture_that_their_experiment_had(experiment):
+    def attention(*overrides):
+        weights = RECIPE / "tests/released/ef816eb/speedrun"
+        settings = compose([f"experiment={experiment}", f"init_from={weights}", *overrides]).model.attention
+        return settings.window, settings.bigram_rows
+
+    assert attention() == (None, 64)
+    assert attention("model.attention.window=32") == (32, 64)
+
+
 def test_edits_of_one_s_own_experiment_apply_and_those_of_speedrun_do_not(runner):
     configs = shutil.copytree(RECIPE / "configs", runner.folder / "configs")
     header = "# @package _global_\ndefaults: [{}, _self_]\n"
