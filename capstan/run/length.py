@@ -1,5 +1,6 @@
 """`minutes=N`: fit a run's steps to a time. And how often a run of some length validates."""
 
+import math
 from collections.abc import Mapping
 from dataclasses import dataclass
 from typing import TYPE_CHECKING, Any
@@ -19,7 +20,7 @@ _SETTLING_STEPS = 30  # until then, perf/train_seconds is still revising what it
 _REVIEWS = 50  # the most in a run's length. Each waits for the device
 _MOST_DRIFT = 0.05  # the share of its time by which a run may head to miss it
 _VALIDATION_INTERVALS = (1, 2, 5, 10, 25, 50, 125, 250, 500)
-_FEWEST_VALIDATIONS = 5
+_FEWEST_VALIDATIONS = 5  # with the one after the last step
 
 
 @dataclass(eq=False)
@@ -143,6 +144,7 @@ def validation_interval(steps: int, step_tokens: int, validation_tokens: int) ->
 
     For that, validation reads at most half as many tokens as training does.
     """
-    for_a_curve = max((each for each in _VALIDATION_INTERVALS if each * _FEWEST_VALIDATIONS <= steps), default=1)
+    often_enough = (each for each in _VALIDATION_INTERVALS if math.ceil(steps / each) >= _FEWEST_VALIDATIONS)
+    for_a_curve = max(often_enough, default=1)
     affordable = (each for each in _VALIDATION_INTERVALS if each * step_tokens >= 2 * validation_tokens)
     return max(for_a_curve, min(affordable, default=_VALIDATION_INTERVALS[-1]))

@@ -1,5 +1,6 @@
 """`minutes=N`, and how often a short run validates."""
 
+import math
 import shutil
 import time
 from types import SimpleNamespace
@@ -126,7 +127,8 @@ def test_on_a_gpu_the_compile_does_not_count(runner, monkeypatch):
 
 def test_a_short_run_validates_often_enough_for_a_curve_unless_that_takes_too_long():
     for steps in range(5, 6000):
-        assert 5 <= steps // validation_interval(steps, 1024, 400) <= 12
+        validations = math.ceil(steps / validation_interval(steps, 1024, 400))  # the last step has one too
+        assert 5 <= validations <= 12
     assert validation_interval(10**6, 1024, 400) == 500
     assert validation_interval(100, 1024, 20_000) == 50
     assert validation_interval(100, 1024, 5_000_000) == 500
