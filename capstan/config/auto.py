@@ -251,10 +251,12 @@ def _choose_batch(choices: Choices, machine: Machine, tokens: float, text_tokens
 
 
 def _choose_regularisation(choices: Choices, machine: Machine, passes: float, text_tokens: float) -> None:
-    tables = None
-    if machine.fast and passes <= FRESH_PASSES:  # on other devices, they would take most of a step
-        tables = derive("model.attention.value_embeddings", choices.__getitem__)
+    # On other devices, the tables would take most of a step, and a window would save no time.
+    as_speedrun = machine.fast and passes <= FRESH_PASSES
+    tables = derive("model.attention.value_embeddings", choices.__getitem__) if as_speedrun else None
     choices.set("model.attention.value_embeddings", tables)
+    choices.set("model.attention.window", [512, None] if as_speedrun else None)
+    choices.set("optim.vector_lr_factor", 3.0 if as_speedrun else 1.0)
     repetition = passes / FRESH_PASSES * _weight_of_a_pass(text_tokens) if passes > FRESH_PASSES else 1
     choices.set("model.dropout", round(0.045 * math.log2(min(repetition, 64)), 2))
     choices.set("optim.cautious_decay", passes <= FRESH_PASSES)

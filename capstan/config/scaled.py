@@ -10,7 +10,7 @@ from omegaconf.errors import InterpolationResolutionError
 
 from capstan.text import flatten
 
-# The run that the rules pass through: `speedrun`.
+# The run that the rules pass through: `speedrun`, as tuned at 16 sequences a step.
 WIDTH = 640
 TOKENS = 98_304_000
 BATCH_TOKENS = 32_768

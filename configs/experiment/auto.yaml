@@ -20,6 +20,7 @@ model:
   fp8: <auto>
   attention:
     backend: <auto>
+    window: <auto>
     value_embeddings: <auto>
   mlp:
     width: <auto>
@@ -41,6 +42,7 @@ optim:
   lr: <auto>
   embedding_lr: <auto>
   value_embedding_lr: <auto>
+  vector_lr_factor: <auto>
   cautious_decay: <auto>
   weight_decay: <auto>
   embedding_weight_decay: <auto>

@@ -1,11 +1,11 @@
 # @package _global_
-# The soonest way to a loss that we have measured, on 96M tokens. docs/results.md has what each switch is worth.
+# The soonest way to a loss that we have measured, on 97M tokens. docs/results.md has what each switch is worth.
 # For another size or budget, use experiment=scaled.
 defaults:
   - small
   - _self_
 
-total_tokens: 95_682_560
+total_tokens: 97_075_200
 
 model:
   layers: 8 # on so few tokens, half of small's matrices reach a loss sooner
@@ -15,6 +15,7 @@ model:
   fp8: true
   attention:
     backend: triton
+    window: [512, null] # saves more time than it costs in loss; more or shorter windows do not
     value_residual: true
     key_shift: true
     value_embeddings: [null, bigram, null, token]
@@ -24,11 +25,12 @@ model:
     width: 1792
 
 data:
-  global_batch_size: 16
+  global_batch_size: 20 # learns as much from a token as 16 do, with fewer of the optimizer's steps to pay for
+  batch_size: 20
 
 loss:
   sampled_softmax: 12288
-  chunk_rows: 8192
+  chunk_rows: 10240 # a quarter of a step
 
 optim:
   name: muon
@@ -36,10 +38,11 @@ optim:
   normuon: true
   cautious_decay: true
   sparse_tables: true
-  lr: 1.7e-3
-  embedding_lr: 4.0e-3 # the head shares these weights, and suffers from a much higher rate
-  value_embedding_lr: 0.08
-  weight_decay: 0.6 # twice the usual, since cautious decay spares about half of the weights
+  lr: 1.84e-3
+  embedding_lr: 4.32e-3 # the head shares these weights, and suffers from a much higher rate
+  value_embedding_lr: 0.0864
+  vector_lr_factor: 3.0
+  weight_decay: 0.69 # twice the usual, since cautious decay spares about half of the weights
   embedding_weight_decay: 0.0
   betas: [0.8, 0.99] # these suit a short run better than the usual [0.9, 0.95]
   momentum: 0.9

@@ -62,9 +62,12 @@ def test_with_the_text_and_the_time_of_speedrun_it_is_speedrun(chosen, monkeypat
     monkeypatch.setattr(auto, "is_hopper", lambda device: True)
     ours = chosen(1e8, H100, f"minutes={seconds / 60}")
     speedrun = flatten(resolve(compose(["experiment=speedrun"])))
-    for key in ("model.layers", "model.width", "model.mlp.width", "data.seq_len", "data.global_batch_size"):
+    for key in ("model.layers", "model.width", "model.mlp.width", "model.attention.window", "data.seq_len"):
         assert ours[key] == speedrun[key], key
-    for key in ("optim.lr", "optim.weight_decay", "optim.value_embedding_lr"):
+    assert ours["data.global_batch_size"] == auto.nearest_power_of_2(speedrun["data.global_batch_size"])
+
+    ours = chosen(1e8, H100, f"minutes={seconds / 60}", f"data.global_batch_size={speedrun['data.global_batch_size']}")
+    for key in ("optim.lr", "optim.weight_decay", "optim.value_embedding_lr", "optim.vector_lr_factor"):
         assert ours[key] == pytest.approx(speedrun[key], rel=0.1), key
     assert ours["model.attention.value_embeddings"] == 2 * speedrun["model.attention.value_embeddings"]
 
@@ -88,6 +91,11 @@ def test_less_text_is_regularised_more_and_never_repeated_with_tables(chosen, ma
         assert 0 < config["optim.lr"] * config["optim.weight_decay"] <= 2.02 / auto.LEAST_DECAY_STEPS
         dropouts.append(config["model.dropout"])
     assert dropouts == sorted(dropouts, reverse=True) and dropouts[0] > 0.1 and dropouts[-1] == 0
+
+
+def test_repeated_text_is_read_without_a_window_and_with_one_rate(chosen):
+    repeated = chosen(1.4e6, H100)
+    assert (repeated["model.attention.window"], repeated["optim.vector_lr_factor"]) == (None, 1)
 
 
 def test_a_few_pages_are_repeated_less_than_a_chapter(chosen):

@@ -12,7 +12,7 @@ from omegaconf.errors import OmegaConfBaseException
 
 from capstan.config import compose, flatten, resolve
 from capstan.config.ladder import ladder_record
-from capstan.config.scaled import at_depth
+from capstan.config.scaled import at_depth, rounded
 from capstan.refusal import Refusal
 from capstan.report.fit import fit
 from model import Decoder, DecoderConfig
@@ -50,13 +50,17 @@ def test_every_depth_gives_a_valid_model_and_a_longer_run():
     assert budgets == sorted(set(budgets)) and at_depth(base, 12) == scaled("depth=12")
 
 
-def test_at_speedruns_width_and_budget_the_rules_give_speedrun():
+def test_at_speedruns_width_and_budget_the_rules_give_its_model_and_its_rates_for_16_rows():
     ours, theirs = scaled("model.width=640", "total_tokens=98304000"), resolve(compose(["experiment=speedrun"]))
-    assert ours["optim"].pop("weight_decay") == pytest.approx(theirs["optim"].pop("weight_decay"), rel=0.05)
+    assert (ours["data"]["global_batch_size"], theirs["data"]["global_batch_size"]) == (16, 20)
+    decay_per_row = theirs["optim"].pop("weight_decay") * theirs["optim"]["lr"] / 20
+    assert ours["optim"].pop("weight_decay") * ours["optim"]["lr"] / 16 == pytest.approx(decay_per_row, rel=0.05)
+    for rate in ("lr", "embedding_lr", "value_embedding_lr"):  # its larger batch takes rates that are 8% higher
+        assert theirs["optim"].pop(rate) == rounded(1.08 * ours["optim"].pop(rate))
     assert ours["model"]["attention"].pop("value_embeddings") == 2 * theirs["model"]["attention"].pop(
         "value_embeddings"
     )
-    assert all(ours[group] == theirs[group] for group in ("model", "optim")) and ours["data"]["global_batch_size"] == 16
+    assert all(ours[group] == theirs[group] for group in ("model", "optim"))
 
 
 def test_the_rest_follows_an_override():
