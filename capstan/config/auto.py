@@ -110,7 +110,7 @@ def _choose_run(choices: Choices, machine: Machine) -> None:
     choices.set("model.init_std", derive("model.init_std", choices.__getitem__))
     tokens = _planned_tokens(choices, size, seconds, text_tokens)
     choices.explain(
-        "model", f"its {size.parameters / 1e6:.3g}M parameters get {tokens / size.parameters:.1f} tokens each"
+        "model", f"its {size.parameters / 1e6:.3g}M parameters get {tokens / size.parameters:.3g} tokens each"
     )
 
     batch = _choose_batch(choices, machine, tokens, text_tokens)
@@ -128,7 +128,7 @@ def _choose_tokens(choices: Choices, machine: Machine, seconds: float, text_byte
     """Settle what tokenizing needs, by a guess at the run. Returns the vocabulary and the tokens of one pass."""
     choices.set("data.valid_fraction", rounded(min(max(VALID_BYTES / text_bytes, 0.01), 0.1)))
     amount = f"over {decimal(MUCH_BYTES)}" if math.isinf(text_bytes) else decimal(int(text_bytes))
-    choices.explain("text", f"{amount}. This share is held out, unless there is a validation set")
+    choices.explain("text", f"{amount}. Unless there is a validation set, a share of it is held out")
 
     text_tokens = text_bytes / BYTES_PER_TOKEN
     size = _best_size(choices, machine, seconds, text_tokens, vocabulary=2048)
@@ -145,7 +145,7 @@ def _choose_tokens(choices: Choices, machine: Machine, seconds: float, text_byte
 
     vocabulary = corpus.tokenizer.vocab_size
     choices.set("loss.sampled_softmax", SAMPLED_CLASSES if vocabulary > 16_384 else None)
-    choices.explain("tokens", "the less text, the fewer and shorter; a long context pays only on a fast GPU")
+    choices.explain("tokens", "less text gets a smaller vocabulary; a long context pays only on a fast GPU")
     return vocabulary, count_tokens(corpus)
 
 
@@ -251,12 +251,12 @@ def _choose_batch(choices: Choices, machine: Machine, tokens: float, text_tokens
 
 
 def _choose_regularisation(choices: Choices, machine: Machine, passes: float, text_tokens: float) -> None:
-    # On other devices, the tables would take most of a step, and a window would save no time.
-    as_speedrun = machine.fast and passes <= FRESH_PASSES
+    as_speedrun = machine.fast and passes <= FRESH_PASSES  # on other devices, the tables would take most of a step
     tables = derive("model.attention.value_embeddings", choices.__getitem__) if as_speedrun else None
     choices.set("model.attention.value_embeddings", tables)
     choices.set("model.attention.window", [512, None] if as_speedrun else None)
     choices.set("optim.vector_lr_factor", 3.0 if as_speedrun else 1.0)
+    choices.explain("switches", "those of `speedrun` pay only on a fast GPU, with text that is hardly repeated")
     repetition = passes / FRESH_PASSES * _weight_of_a_pass(text_tokens) if passes > FRESH_PASSES else 1
     choices.set("model.dropout", round(0.045 * math.log2(min(repetition, 64)), 2))
     choices.set("optim.cautious_decay", passes <= FRESH_PASSES)

@@ -3,7 +3,7 @@
 resume=RUN                        the run's own config, with the command's overrides on top
 experiment=NAME ... resume=RUN    the command is the whole config...
 experiment=speedrun ...           ...but what a retuned experiment sets stays as it was when the run began
-experiment=speedrun init_from=RUN the window and the tables' size stay as the weights were trained with
+experiment=auto init_from=RUN     what a release or `auto` chose of the architecture stays as the weights have it
 init_from=LLAMA                   the architecture and the tokenizer are those of that published model
 resume=auto ... resume=RUN        from RUN, until run_dir has a checkpoint of its own
 """
@@ -25,6 +25,13 @@ from capstan.text import escape, flatten
 TOKENIZER = ("data.tokenizer", "data.vocab_size", "data.end_of_text")
 _RETUNED = ("experiment/speedrun", "experiment/scaled", "experiment/auto")  # they change between releases
 _RETUNED_ARCHITECTURE = {"model.attention.window", "model.attention.bigram_rows"}  # what they have changed of it
+_CHOSEN_ARCHITECTURE = {
+    "model.layers",
+    "model.width",
+    "model.heads",
+    "model.mlp.width",
+    "model.attention.value_embeddings",
+}
 _RETUNED_RECIPES = ("recipe/finetune", "recipe/lora")
 _OF_THIS_START = ("run_dir", "resume", "init_from", "best", "init_optimizer", "allow_code_change", "trust")
 _LENGTH = ("trainer.max_steps", "epochs", "total_tokens")  # the first that is set counts
@@ -198,12 +205,13 @@ def _keep_recipe_values(cfg: DictConfig, saved: dict[str, Any], files: Files, ty
 
 
 def _keep_architecture(cfg: DictConfig, earlier: dict[str, Any], files: Files, typed: set[str]) -> None:
-    """The weights of `init_from` may be from a release in which their experiment had other values."""
+    """The weights of `init_from` may be from another release, or have a shape that `auto` chose for another text."""
     last_setter = {key: name for name, values in files for key in values}
-    trained_with = flatten(earlier)
-    for key in (_RETUNED_ARCHITECTURE & trained_with.keys()) - typed:
-        if last_setter.get(key) in _RETUNED:
-            _set(cfg, key, escape(trained_with[key]))
+    retuned = {key for key in _RETUNED_ARCHITECTURE if last_setter.get(key) in _RETUNED}
+    chosen = {key for key in _CHOSEN_ARCHITECTURE if last_setter.get(key) == "experiment/auto"}
+    for key, value in flatten(earlier).items():
+        if key in (retuned | chosen) - typed:
+            _set(cfg, key, escape(value))
 
 
 def _say_kept(keys: Sequence[str]) -> None:

@@ -10,10 +10,11 @@ from types import SimpleNamespace
 import pytest
 import torch
 
-from capstan.config import auto, compose, flatten, measure, resolve
+from capstan.config import RECIPE, auto, compose, flatten, measure, resolve
 from capstan.config.choices import OPEN
 from capstan.config.measure import Machine
 from capstan.refusal import Refusal
+from capstan.run.storage.checkpoint_io import read_checkpoint
 from data.corpus import Corpus
 from model import SettingError
 from tests.data.helpers import jsonl, prose
@@ -210,3 +211,12 @@ def test_a_run_does_what_prepare_says_and_resumes_on_another_machine(tmp_path, c
     monkeypatch.setattr(auto, "measure_machine", lambda trainer: LAPTOP)
     before, after = (flatten(resolve(cfg)) for cfg in (began_on_a_gpu, auto.with_choices(began_on_a_gpu)))
     assert changed(before, after) == {"model.attention.backend"} and "cannot run" in capsys.readouterr().err
+
+
+def test_from_the_weights_of_a_run_it_takes_their_shape(chosen):
+    weights = RECIPE / "tests/released/ef816eb/speedrun"
+    trained_with = flatten(read_checkpoint(weights)["capstan"]["config"])
+    ours = chosen(1e6, H100, f"init_from={weights}", "+recipe=finetune")
+    for key in ("layers", "width", "heads", "mlp.width", "attention.value_embeddings", "attention.window"):
+        assert ours[f"model.{key}"] == trained_with[f"model.{key}"], key
+    assert chosen(1e6, H100, f"init_from={weights}", "model.layers=7")["model.layers"] == 7
