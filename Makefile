@@ -12,12 +12,13 @@ help: ## List the targets
 setup: $(READY) ## Build .venv with the tried versions
 
 # The pip that comes with Python 3.11 takes nearly twice as long to install all this.
-# Compiling every installed file takes minutes. One import compiles those that a run needs.
+# Compiling every installed file takes minutes. Two imports, side by side, compile those that a run needs.
 $(READY): pyproject.toml constraints.txt
 	$(PYTHON) -m venv .venv
 	$(BIN)/python -m pip install --quiet --upgrade --constraint constraints.txt pip
 	$(BIN)/python -m pip install --quiet --no-compile --constraint constraints.txt --editable '.[dev]'
-	$(BIN)/python -c 'import capstan.config.parts, wandb'
+	$(BIN)/python -c 'import datasets, matplotlib.figure, scipy.stats, sympy, wandb' & \
+		$(BIN)/python -c 'import capstan.config.parts' && wait $$!
 	touch $@
 
 train: setup ## Train `tiny` on the CPU; ARGS='...' passes overrides
