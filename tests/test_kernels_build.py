@@ -36,7 +36,7 @@ def test_the_kernels_are_built_with_the_triton_that_users_get():
 
 @pytest.mark.parametrize(
     ("capability", "shared_kib"),
-    [(90, 227), (86, 99), pytest.param(80, 163, marks=pytest.mark.slow), pytest.param(89, 99, marks=pytest.mark.slow)],
+    [(90, 227), *(pytest.param(*card, marks=pytest.mark.slow) for card in ((80, 163), (86, 99), (89, 99)))],
 )
 def test_kernels_build(capability, shared_kib):
     pytest.importorskip("triton")

@@ -46,7 +46,7 @@ def decoder_of(run):
 @pytest.mark.parametrize(
     "strategy, ranks, optimizer",
     [
-        *(("fsdp2", 2, "adamw"), ("fsdp2", 3, "normuon"), ("ddp", 3, "normuon")),
+        *(("fsdp2", 3, "normuon"), ("ddp", 3, "normuon"), slow("fsdp2", 2, "adamw")),
         *(slow("fsdp2", 3, "adamw"), slow("fsdp2", 2, "muon"), slow("fsdp2", 3, "muon"), slow("fsdp2", 2, "nadam")),
     ],
 )
