@@ -192,10 +192,9 @@ def _keep_recipe_values(cfg: DictConfig, saved: dict[str, Any], files: Files, ty
 
     Any other run keeps its batch, which may have shrunk to suit its data.
     """
-    last_setter = {key: name for name, values in files for key in values}
     defaults = {key: value for name, values in files if name.endswith("/default") for key, value in values.items()}
     began = defaults | flatten(saved)
-    from_recipe = {key for key, name in last_setter.items() if name in _RETUNED_RECIPES} - typed - set(_LENGTH)
+    from_recipe = _set_last_by(_RETUNED_RECIPES, files) - typed - set(_LENGTH)
     if began.get("data.prefer_conversations"):  # which the earlier recipe did not set
         from_recipe &= {"data.global_batch_size"}
     kept = sorted(key for key in from_recipe if key in began and began[key] != OmegaConf.select(cfg, key))
@@ -206,12 +205,18 @@ def _keep_recipe_values(cfg: DictConfig, saved: dict[str, Any], files: Files, ty
 
 def _keep_architecture(cfg: DictConfig, earlier: dict[str, Any], files: Files, typed: set[str]) -> None:
     """The weights of `init_from` may be from another release, or have a shape that `auto` chose for another text."""
-    last_setter = {key: name for name, values in files for key in values}
-    retuned = {key for key in _RETUNED_ARCHITECTURE if last_setter.get(key) in _RETUNED}
-    chosen = {key for key in _CHOSEN_ARCHITECTURE if last_setter.get(key) == "experiment/auto"}
+    retuned = _RETUNED_ARCHITECTURE & _set_last_by(_RETUNED, files)
+    chosen = _CHOSEN_ARCHITECTURE & _set_last_by(["experiment/auto"], files)
+    kept = (retuned | chosen) - typed
     for key, value in flatten(earlier).items():
-        if key in (retuned | chosen) - typed:
+        if key in kept:
             _set(cfg, key, escape(value))
+
+
+def _set_last_by(names: Sequence[str], files: Files) -> set[str]:
+    """The keys whose value comes from one of the files with these names."""
+    last_setter = {key: name for name, values in files for key in values}
+    return {key for key, name in last_setter.items() if name in names}
 
 
 def _say_kept(keys: Sequence[str]) -> None:

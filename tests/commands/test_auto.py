@@ -10,7 +10,7 @@ from types import SimpleNamespace
 import pytest
 import torch
 
-from capstan.config import RECIPE, auto, compose, flatten, measure, resolve
+from capstan.config import auto, compose, flatten, measure, resolve
 from capstan.config.choices import OPEN
 from capstan.config.measure import Machine
 from capstan.refusal import Refusal
@@ -19,6 +19,7 @@ from data.corpus import Corpus
 from model import SettingError
 from tests.data.helpers import jsonl, prose
 from tests.data.stand_in_hub import StandInHub, point_client_at
+from tests.released import test_ef816eb
 from train import train
 
 LAPTOP = Machine(torch.device("cpu"), "laptop", 1, 8e10, fast=False)
@@ -214,7 +215,7 @@ def test_a_run_does_what_prepare_says_and_resumes_on_another_machine(tmp_path, c
 
 
 def test_from_the_weights_of_a_run_it_takes_their_shape(chosen):
-    weights = RECIPE / "tests/released/ef816eb/speedrun"
+    weights = test_ef816eb.FIXTURE / "speedrun"
     trained_with = flatten(read_checkpoint(weights)["capstan"]["config"])
     ours = chosen(1e6, H100, f"init_from={weights}", "+recipe=finetune")
     for key in ("layers", "width", "heads", "mlp.width", "attention.value_embeddings", "attention.window"):

@@ -10,6 +10,7 @@ from omegaconf import OmegaConf
 from capstan.config import RECIPE, compose, resolve
 from capstan.refusal import Refusal
 from capstan.run.storage.checkpoint_io import read_checkpoint, write_checkpoint
+from tests.released import test_ef816eb
 from tests.runs.harness import TRAIN, assert_identical, column, summary
 from tests.runs.test_format_v1 import FIXTURE, OVERRIDES
 from train import train
@@ -109,7 +110,7 @@ def test_the_released_speedrun_keeps_its_settings(tmp_path, capsys):
 @pytest.mark.parametrize("experiment", ["speedrun", "scaled", "auto"])
 def test_weights_keep_the_architecture_that_their_experiment_had(experiment):
     def attention(*overrides):
-        weights = RECIPE / "tests/released/ef816eb/speedrun"
+        weights = test_ef816eb.FIXTURE / "speedrun"
         settings = compose([f"experiment={experiment}", f"init_from={weights}", *overrides]).model.attention
         return settings.window, settings.bigram_rows
 
