@@ -23,7 +23,7 @@ MUON = """
     model.attention.fp8=false model.mlp.backend=triton
 """
 ONE_PASS = {"rows": 16, "steps": 3000, "validate_every": 600}
-SPEEDRUN = {"rows": 20, "steps": 2370, "validate_every": 500}
+SPEEDRUN = {"rows": 20, "steps": 2330, "validate_every": 500}
 CASES = {
     "muon": Case(MUON, rows=32, steps=1500, validate_every=300),
     "speedrun": Case("experiment=speedrun", **SPEEDRUN),

@@ -1,11 +1,11 @@
 # @package _global_
-# The soonest way to a loss that we have measured, on 97M tokens. docs/results.md has what each switch is worth.
+# The soonest way to a loss that we have measured, on 95M tokens. docs/results.md has what each switch is worth.
 # For another size or budget, use experiment=scaled.
 defaults:
   - small
   - _self_
 
-total_tokens: 97_075_200
+total_tokens: 95_436_800
 
 model:
   layers: 8 # on so few tokens, half of small's matrices reach a loss sooner
