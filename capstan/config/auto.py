@@ -29,6 +29,7 @@ USUAL_MINUTES = {"cuda": 30, "cpu": 5, "mps": 5}
 SPARE_LENGTH = 1.5  # with `minutes` the clock ends the run, also on a device that is this much faster than estimated
 SCORE_FLOPS = 1500  # what one score of the reference attention costs, forward and backward
 GPU_STEP_SECONDS = 0.01  # the host takes this long to launch a step
+TABLES_STEP_SECONDS = 0.028  # and a slow host this long, with `speedrun`'s tables
 LEAST_FP8_WIDTH = 512
 FP8_SPEED = 1.2  # on Hopper
 
@@ -113,7 +114,7 @@ def _choose_run(choices: Choices, machine: Machine) -> None:
         "model", f"its {size.parameters / 1e6:.3g}M parameters get {tokens / size.parameters:.3g} tokens each"
     )
 
-    batch = _choose_batch(choices, machine, tokens, text_tokens)
+    batch = _choose_batch(choices, machine, size, tokens, text_tokens)
     tokens = batch * (choices["trainer.max_steps"] or max(1, int(tokens / batch)))
     passes = tokens / text_tokens
     wants_tables = _choose_switches(choices, machine, passes)
@@ -238,22 +239,31 @@ def _planned_tokens(choices: Choices, size: Size, seconds: float, text_tokens: f
     return min(in_time, _most_passes(text_tokens) * text_tokens)
 
 
-def _choose_batch(choices: Choices, machine: Machine, tokens: float, text_tokens: float) -> int:
+def _choose_batch(choices: Choices, machine: Machine, size: Size, tokens: float, text_tokens: float) -> int:
     """Returns the tokens of a step."""
     context = choices["data.seq_len"]
     as_scaled = derive("data.global_batch_size", choices.at_length(tokens))
     steps = choices["trainer.max_steps"] or LEAST_STEPS
     for_enough_steps = nearest_power_of_2(max(tokens / steps, LEAST_BATCH_TOKENS) / context)
     rows = max(min(as_scaled, for_enough_steps), machine.ranks)
+
+    # As in `speedrun`, a quarter more rows learn as much from a token, and give the host time to launch the next step.
+    step_seconds = rows * context * size.token_seconds / size.fp8_speed
+    if _is_like_speedrun(machine, tokens / text_tokens) and machine.ranks == 1 and step_seconds < TABLES_STEP_SECONDS:
+        rows += rows // 4
     choices.set("data.global_batch_size", max(1, int(min(rows, text_tokens / context))))
     batch = choices["data.global_batch_size"] * context
     choices.explain("batch", f"{batch:,} tokens a step, few enough to leave a short run many steps")
     return batch
 
 
+def _is_like_speedrun(machine: Machine, passes: float) -> bool:
+    return machine.fast and passes <= FRESH_PASSES  # on other devices, the tables would take most of a step
+
+
 def _choose_switches(choices: Choices, machine: Machine, passes: float) -> bool:
     """Returns whether the rules call for value embeddings."""
-    as_speedrun = machine.fast and passes <= FRESH_PASSES  # on other devices, the tables would take most of a step
+    as_speedrun = _is_like_speedrun(machine, passes)
     tables = derive("model.attention.value_embeddings", choices.__getitem__) if as_speedrun else None
     choices.set("model.attention.value_embeddings", tables)
     choices.set("model.attention.window", [512, None] if as_speedrun else None)

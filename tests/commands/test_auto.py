@@ -5,6 +5,7 @@ import math
 import multiprocessing
 import random
 from concurrent.futures import ProcessPoolExecutor
+from dataclasses import replace
 from types import SimpleNamespace
 
 import pytest
@@ -64,14 +65,23 @@ def test_with_the_text_and_the_time_of_speedrun_it_is_speedrun(chosen, monkeypat
     monkeypatch.setattr(auto, "is_hopper", lambda device: True)
     ours = chosen(1e8, H100, f"minutes={seconds / 60}")
     speedrun = flatten(resolve(compose(["experiment=speedrun"])))
-    for key in ("model.layers", "model.width", "model.mlp.width", "model.attention.window", "data.seq_len"):
+    shape = ("model.layers", "model.width", "model.mlp.width", "model.attention.window")
+    for key in (*shape, "data.seq_len", "data.global_batch_size"):
         assert ours[key] == speedrun[key], key
-    assert ours["data.global_batch_size"] == auto.nearest_power_of_2(speedrun["data.global_batch_size"])
-
-    ours = chosen(1e8, H100, f"minutes={seconds / 60}", f"data.global_batch_size={speedrun['data.global_batch_size']}")
     for key in ("optim.lr", "optim.weight_decay", "optim.value_embedding_lr", "optim.vector_lr_factor"):
         assert ours[key] == pytest.approx(speedrun[key], rel=0.1), key
     assert ours["model.attention.value_embeddings"] == 2 * speedrun["model.attention.value_embeddings"]
+
+
+def test_only_a_short_step_with_tables_on_one_gpu_gets_a_quarter_more_rows(chosen, monkeypatch):
+    monkeypatch.setattr(auto, "is_hopper", lambda device: True)
+
+    def rows(text_tokens=1e8, machine=H100, layers=8):
+        run = (f"model.layers={layers}", "model.width=640", "data.seq_len=2048", "total_tokens=9e7")
+        return chosen(text_tokens, machine, *run)["data.global_batch_size"]
+
+    assert rows() == 20
+    assert rows(layers=12) == rows(text_tokens=3e7) == rows(machine=replace(H100, ranks=2)) == 16
 
 
 def test_a_run_that_repeats_its_text_is_not_planned_at_the_speed_of_fp8(chosen, monkeypatch):
