@@ -117,8 +117,8 @@ def _choose_run(choices: Choices, machine: Machine) -> None:
     batch = _choose_batch(choices, machine, size, tokens, text_tokens)
     tokens = batch * (choices["trainer.max_steps"] or max(1, int(tokens / batch)))
     passes = tokens / text_tokens
-    wants_tables = _choose_switches(choices, machine, passes)
-    _choose_regularisation(choices, passes, text_tokens, wants_tables)
+    _choose_switches(choices, machine, passes)
+    _choose_regularisation(choices, machine, passes, text_tokens)
     _choose_rates(choices, size, tokens, batch, text_tokens)
     _choose_backends(choices, machine, fp8_pays=passes <= FRESH_PASSES and size.width >= LEAST_FP8_WIDTH)
     _model_config(choices)  # refuses what no backend could train
@@ -261,22 +261,20 @@ def _is_like_speedrun(machine: Machine, passes: float) -> bool:
     return machine.fast and passes <= FRESH_PASSES  # on other devices, the tables would take most of a step
 
 
-def _choose_switches(choices: Choices, machine: Machine, passes: float) -> bool:
-    """Returns whether the rules call for value embeddings."""
+def _choose_switches(choices: Choices, machine: Machine, passes: float) -> None:
     as_speedrun = _is_like_speedrun(machine, passes)
     tables = derive("model.attention.value_embeddings", choices.__getitem__) if as_speedrun else None
     choices.set("model.attention.value_embeddings", tables)
     choices.set("model.attention.window", [512, None] if as_speedrun else None)
     choices.set("optim.vector_lr_factor", 3.0 if as_speedrun else 1.0)
     choices.explain("switches", "those of `speedrun` pay only on a fast GPU, with text that is hardly repeated")
-    return bool(tables)
 
 
-def _choose_regularisation(choices: Choices, passes: float, text_tokens: float, wants_tables: bool) -> None:
+def _choose_regularisation(choices: Choices, machine: Machine, passes: float, text_tokens: float) -> None:
     repetition = passes / FRESH_PASSES * _weight_of_a_pass(text_tokens) if passes > FRESH_PASSES else 1
     choices.set("model.dropout", round(0.045 * math.log2(min(repetition, 64)), 2))
     choices.set("optim.cautious_decay", passes <= FRESH_PASSES)
-    choices.set("trainer.average_weights", False if wants_tables else "if_better")
+    choices.set("trainer.average_weights", False if _is_like_speedrun(machine, passes) else "if_better")
     repeats = "the text is repeated, and must not be learned by heart"
     choices.explain("regularise", repeats if passes > FRESH_PASSES else "most of the text is seen only once")
 
