@@ -32,6 +32,7 @@ class LocalMetrics(RunCallback):
     def __init__(self, plot: bool = True) -> None:
         self.plot = plot
         self._curves, self._plots, self._plotted = Curves(), SideJob("loss.png"), time.monotonic()
+        self._plot_is_current = False
 
     def on_fit_start(self, trainer: Any, pl_module: LightningModule) -> None:
         if trainer.is_global_zero:
@@ -41,10 +42,16 @@ class LocalMetrics(RunCallback):
 
     def on_row(self, trainer: RunTrainer, row: Row) -> None:
         self._curves.add([row])
-        if self.plot and "val/loss" in row and time.monotonic() - self._plotted > _SECONDS_BETWEEN_PLOTS:
-            self._plots.submit(self._curves.draw, trainer.folder.path)
-            self._plotted = time.monotonic()
+        self._plot_is_current = False
+        is_due = "val/loss" in row and time.monotonic() - self._plotted > _SECONDS_BETWEEN_PLOTS
+        if is_due or row["step"] == trainer.max_steps:  # the last is drawn while the last checkpoint is written
+            self._draw(trainer)
         self._log.append(row)
+
+    def _draw(self, trainer: RunTrainer) -> None:
+        if self.plot and not self._plot_is_current:
+            self._plots.submit(self._curves.draw, trainer.folder.path)
+            self._plotted, self._plot_is_current = time.monotonic(), True
 
     def on_save_checkpoint(self, trainer: Any, pl_module: LightningModule, checkpoint: dict[str, Any]) -> None:
         if trainer.is_global_zero:
@@ -53,9 +60,8 @@ class LocalMetrics(RunCallback):
                 os.fsync(file.fileno())
 
     def on_close(self, trainer: RunTrainer, exit_code: int) -> None:
-        if self.plot:
-            self._plots.submit(self._curves.draw, trainer.folder.path)
-            self._plots.finish(60)
+        self._draw(trainer)
+        self._plots.finish(60)
         self._log.append()
 
 

@@ -7,6 +7,7 @@ import tracemalloc
 from types import SimpleNamespace
 
 import pytest
+import torch
 
 from callbacks.local_metrics import Curves
 from capstan.config import RECIPE
@@ -71,7 +72,20 @@ def test_plots_are_drawn_beside_the_loop(runner, monkeypatch):
     monkeypatch.setattr(Curves, "draw", lambda *given: waited.append(trained.wait(20)) or draw(*given))
     monkeypatch.setattr("model.module.LanguageModel.on_train_end", lambda self: trained.set())
     run = runner.train("run", "trainer.max_steps=3", SHORT[1], "callbacks.local_metrics.plot=true")
-    assert waited == [True] * 3 and (run / "loss.png").read_bytes().startswith(b"\x89PNG")
+    assert waited == [True] * 2 and (run / "loss.png").read_bytes().startswith(b"\x89PNG")  # steps 2 and 3
+
+
+def test_the_last_plot_is_drawn_once_while_the_last_checkpoint_is_written(runner, monkeypatch):
+    save, drawing, last_steps, overlapped = torch.save, threading.Event(), [], []
+
+    def draw(curves, folder):
+        last_steps.append(curves.points["val/loss"][-1][0])
+        drawing.set()
+
+    monkeypatch.setattr(Curves, "draw", draw)
+    monkeypatch.setattr(torch, "save", lambda *given: overlapped.append(drawing.wait(20)) or save(*given))
+    runner.train("run", "trainer.max_steps=2", "trainer.val_check_interval=2", "callbacks.local_metrics.plot=true")
+    assert last_steps == [2] and overlapped == [True]
 
 
 def test_a_long_log_is_continued_in_flat_memory(tmp_path):
