@@ -14,7 +14,7 @@ from itertools import filterfalse
 from pathlib import Path
 
 from data.cache import cache_folder
-from data.errors import DataError, say
+from data.errors import DataError, say_once
 from data.read.archives import Archive, Member, is_archive
 from data.read.formats import FORMATS, format_of, suffix_of
 from data.read.records import ReadSettings
@@ -194,9 +194,10 @@ class Listing:
                 f"{len(files):,} {reason} ({Path(files[0]).name}{', ...' * (len(files) > 1)})"
                 for reason, files in reasons.items()
             )
-            say(f"{self.pattern}: leaving out {sum(map(len, reasons.values())):,} file(s): {', '.join(each)}")
+            say_once(f"{self.pattern}: leaving out {sum(map(len, reasons.values())):,} file(s): {', '.join(each)}")
         if self.mostly_unknown:
-            say(f"Warning: most files of {self.pattern} are left out. For code or other text, set data.format=text.")
+            advice = "For code or other text, set data.format=text."
+            say_once(f"Warning: most files of {self.pattern} are left out. {advice}")
 
 
 def _describes(file: str) -> bool:

@@ -128,8 +128,9 @@ def test_folders_and_globs(tmp_path, cache, capsys):
     files = {"b/1.jsonl": jsonl("b"), "a.csv": table("a"), "c.txt": "c", "README.md": "x", ".x.txt": "x", "x.png": "x"}
     for name, content in files.items():
         write(tmp_path / name, content)
-    assert texts_of(store_of(tmp_path, cache).documents()) == list("abc")
-    assert "leaving out 2 file(s)" in capsys.readouterr().err
+    for _ in range(2):
+        assert texts_of(store_of(tmp_path, cache).documents()) == list("abc")
+    assert capsys.readouterr().err.count("leaving out 2 file(s)") == 1
     assert texts_of(store_of(tmp_path / "**/*.jsonl", cache).documents()) == ["b"]
 
 
