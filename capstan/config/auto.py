@@ -74,6 +74,7 @@ def with_choices(cfg: DictConfig) -> DictConfig:
     if "derived" not in cfg:
         return cfg
     choices = Choices(cfg)
+    may_undo_learning = cfg.init_from is not None and "optim.lr" in choices.open_keys
     if choices.open_keys:
         machine = measure_machine(resolve(cfg)["trainer"])
         _choose_run(choices, machine)
@@ -88,6 +89,11 @@ def with_choices(cfg: DictConfig) -> DictConfig:
         return cfg
     if machine.is_rank_zero:
         say(choices.describe())
+        if may_undo_learning:
+            say(
+                "Warning: these rates are for a model that starts from nothing, and can undo what init_from has "
+                "learned. Add +recipe=finetune for gentle ones."
+            )
     return choices.cfg
 
 

@@ -231,3 +231,12 @@ def test_from_the_weights_of_a_run_it_takes_their_shape(chosen):
     for key in ("layers", "width", "heads", "mlp.width", "attention.value_embeddings", "attention.window"):
         assert ours[f"model.{key}"] == trained_with[f"model.{key}"], key
     assert chosen(1e6, H100, f"init_from={weights}", "model.layers=7")["model.layers"] == 7
+
+
+def test_rates_for_a_fresh_start_get_a_warning_with_the_weights_of_a_run(chosen, capsys):
+    weights = f"init_from={test_ef816eb.FIXTURE / 'speedrun'}"
+    for overrides in [(), (weights, "+recipe=finetune"), (weights, "optim.lr=1e-4")]:
+        chosen(1e6, H100, *overrides)
+    assert "Warning" not in capsys.readouterr().err
+    chosen(1e6, H100, weights)
+    assert "can undo what init_from has learned" in capsys.readouterr().err
