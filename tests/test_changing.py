@@ -135,11 +135,9 @@ def unchanged(tmp_path_factory):
 @pytest.mark.parametrize(
     "heading",
     [
-        "A new activation",
         "A gate on attention's output",
         "A new mask",
-        "A new optimizer",
-        *(pytest.param(edit, marks=pytest.mark.slow) for edit in EDITS),
+        *(pytest.param(edit, marks=pytest.mark.slow) for edit in ("A new activation", "A new optimizer", *EDITS)),
     ],
 )
 def test_a_change_in_one_file_reaches_everything(heading, tmp_path, unchanged):
@@ -176,6 +174,7 @@ def test_a_checkpoint_is_refused_under_code_that_computes_something_else(tmp_pat
     assert checkout.summary()["step"] == 9
 
 
+@pytest.mark.slow
 def test_a_refactor_is_not_refused(tmp_path, unchanged):
     checkout = Checkout(tmp_path)
     shutil.copytree(unchanged.root / "run", tmp_path / "run")

@@ -26,6 +26,7 @@ def weights(folder):
     return torch.load(folder / "checkpoints" / "last.ckpt")["state_dict"]
 
 
+@pytest.mark.slow
 def test_tasks_and_a_first_validation_are_logged_and_change_nothing(smoke, task, capstan, tmp_path):
     keys = f"tasks=[{task.path}]", "every_n_steps=2", "num_fewshot=1"
     watched = "trainer.validate_at_start=true", *(f"callbacks.benchmarks.{key}" for key in keys)

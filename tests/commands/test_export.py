@@ -201,6 +201,7 @@ def test_the_template_and_the_special_tokens_travel(saved, exported, chat_tokeni
     assert theirs.model.generation_config.eos_token_id == source.convert_tokens_to_ids(["<|endoftext|>", "<|im_end|>"])
 
 
+@pytest.mark.slow
 def test_a_pipeline_runs_where_capstan_cannot_be_imported(run, capstan, tmp_path, monkeypatch):
     pytest.importorskip("transformers")
     monkeypatch.setenv("HF_HOME", str(tmp_path / "home"))

@@ -50,6 +50,7 @@ def test_logits_match_after_the_import_and_after_a_trained_export(family, chat_t
     )
 
 
+@pytest.mark.slow
 def test_an_export_keeps_the_context_dtype_and_stop_tokens_of_the_base_and_names_it(
     chat_tokenizer, tune, exported, capstan, tmp_path
 ):
@@ -120,6 +121,7 @@ def test_a_warmup_of_ones_own_replaces_the_recipes():
     assert "warmup to step 30," in OptimConfig.from_dict(own).describe(100)
 
 
+@pytest.mark.slow
 def test_forgetting_is_logged_and_remarked_on_when_large(tune, tmp_path, capsys, monkeypatch):
     train(compose([*QUIET, f"run_dir={tmp_path}/base"]))
     assert "val/forgetting" not in load(tmp_path / "base").record["metrics"]

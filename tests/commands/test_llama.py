@@ -159,6 +159,7 @@ def open_on_the_hub(name):
         return str(error)
 
 
+@pytest.mark.slow
 def test_the_hub_gives_weights_only_after_the_config_has_passed_and_only_once(llama, chat_tokenizer, tmp_path):
     llama()
     with StandInHub() as hub:

@@ -82,7 +82,9 @@ def matches_or_refuses(name, seed, device, lengths, dtypes):
 
 
 @pytest.mark.parametrize(
-    ("name", "seed"), [(name, seed) for name in SUPPORT for seed in range(4 if name == "inductor" else 15)]
+    ("name", "seed"),
+    [(name, seed) for name in SUPPORT if name != "inductor" for seed in range(15)]
+    + [pytest.param("inductor", seed, marks=pytest.mark.slow) for seed in range(4)],
 )
 def test_on_the_cpu(name, seed):
     matches_or_refuses(name, seed, CPU, (33, 127, 129, 1, 192), [torch.float32, torch.bfloat16])
@@ -220,7 +222,8 @@ def test_only_flex_takes_kernel_options():
 
 @pytest.mark.parametrize(
     ("name", "where"),
-    [(name, CPU) for name, support in SUPPORT.items() if support.dropout and support.cpu]
+    [(name, CPU) for name, support in SUPPORT.items() if support.dropout and support.cpu and name != "inductor"]
+    + [pytest.param("inductor", CPU, marks=pytest.mark.slow)]
     + [pytest.param(name, CUDA, marks=pytest.mark.gpu) for name, support in SUPPORT.items() if support.dropout],
     ids=str,
 )

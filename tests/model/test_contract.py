@@ -80,7 +80,7 @@ def test_a_leak_in_training_alone_is_warned_of():
     assert "sees later tokens" in opening_lines(mixer=named("Peek", in_eval=False))["warning"]
 
 
-@pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16])
+@pytest.mark.parametrize("dtype", [torch.float32, pytest.param(torch.bfloat16, marks=pytest.mark.slow)])
 def test_sound_layers_get_no_warning(dtype):
     mixers, mlps = [named("Conv"), "delta", "attention"], [named("Sparse"), "experts", "dense"]
     lines = opening_lines(dtype, layers=12, mixer=mixers, mlp={"layer": mlps}, dropout=0.1)

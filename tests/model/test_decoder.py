@@ -246,6 +246,7 @@ def test_the_probe_follows_the_forward_pass_and_sees_saturation():
         assert found[f"{name}/layer_0"] == 0 and found[f"{name}/layer_1"] > 0.9
 
 
+@pytest.mark.slow
 def test_the_cpu_path_needs_neither_triton_fla_nor_lightning():
     program = (
         "import sys; sys.modules.update(triton=None, fla=None, lightning=None)\n"

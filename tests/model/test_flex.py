@@ -13,9 +13,15 @@ from model.backends.paths import build_backend
 from tests.model.cases import CPU, CUDA, config
 
 
-@pytest.mark.parametrize("where", [CPU, pytest.param(CUDA, marks=pytest.mark.gpu)], ids=str)
 @pytest.mark.parametrize(
-    ("order", "queries", "query_offset"), [("alibi_then_cap", 200, None), ("cap_then_alibi", 50, 117)]
+    ("order", "queries", "query_offset", "where"),
+    [
+        pytest.param("alibi_then_cap", 200, None, CPU, marks=pytest.mark.slow),
+        ("cap_then_alibi", 50, 117, CPU),
+        pytest.param("alibi_then_cap", 200, None, CUDA, marks=pytest.mark.gpu),
+        pytest.param("cap_then_alibi", 50, 117, CUDA, marks=pytest.mark.gpu),
+    ],
+    ids=str,
 )
 def test_offsets_slopes_head_bias_and_lse(where, order, queries, query_offset):
     ids = torch.tensor([[1] * 70 + [2] * 130, [1] * 140 + [0] * 60], device=where)

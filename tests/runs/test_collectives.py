@@ -50,7 +50,7 @@ def test_a_side_job_that_fails_on_rank_0_alone_and_a_time_limit(runner, strategy
     assert all("Float" in event for event in plain_step if event.startswith("world"))
 
 
-@STRATEGIES
+@pytest.mark.parametrize("strategy", ["ddp", pytest.param("fsdp2", marks=pytest.mark.slow)])
 def test_experts_without_tokens_and_sparse_tables_in_a_run_that_is_given_a_time(runner, strategy):
     """A step has fewer tokens than there are experts. Rank 1 gets only padding, and its clock runs fast."""
     experts = "model.mlp.layer={_target_:experts,experts:64,active:1,hidden:8}", "data.seq_len=32", "optim.name=muon"
@@ -75,7 +75,7 @@ def test_an_error_on_one_rank(runner, strategy):
     assert_one_ended_early(runner.folder / "run", rank=1)
 
 
-@pytest.mark.parametrize("job, at", [("samples", "gather"), ("health", "update")])
+@pytest.mark.parametrize("job, at", [("samples", "gather"), pytest.param("health", "update", marks=pytest.mark.slow)])
 def test_a_side_job_that_fails_while_others_wait_for_shards_ends_the_run(runner, job, at):
     settings = f"callbacks.{job}.every_n_steps=3", "callbacks.checkpoints.every_n_steps=2"
     output = record(runner, "fsdp2", *SHORT, *settings, callback("NoRoom", step=3, at=at), code=1)
@@ -84,6 +84,7 @@ def test_a_side_job_that_fails_while_others_wait_for_shards_ends_the_run(runner,
     assert_one_ended_early(runner.folder / "run", rank=1)
 
 
+@pytest.mark.slow
 def test_unlike_cards_take_the_smaller_batch_and_hold_accumulated_gradients_once(runner):
     output = record(runner, "ddp", SHORT[0], "data.batch_size=auto", callback("UnlikeCards"), callback("OneCopy"))
     assert "2 micro-batch(es) a step" in output and "a device with data.batch_size=2" in output

@@ -64,6 +64,7 @@ def test_only_statements_count_as_source(own_optimizer):
     assert [part for part, digest in training_source(config).items() if digest != before[part]] == ["my_optimizer.Mine"]
 
 
+@pytest.mark.slow
 def test_an_edited_optimizer_gets_its_own_row_and_a_notice_at_a_resume(runner, own_optimizer, capsys):
     settings = ["optim.optimizer={_target_:my_optimizer.Mine}", "trainer.max_steps=4"]
     runner.train("runs/clean", *settings)

@@ -113,6 +113,7 @@ def test_checkpoints_that_will_fill_the_disk_get_a_warning(runner, capsys, monke
     assert "the checkpoints will fill the disk" in capsys.readouterr().err
 
 
+@pytest.mark.slow
 def test_a_runs_opening_lines_count_the_chunks_of_the_loss(runner, capsys):
     def estimate(chunk_rows):
         sizes = ("data.seq_len=256", "data.batch_size=64", "data.global_batch_size=64", f"loss.chunk_rows={chunk_rows}")

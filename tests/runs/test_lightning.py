@@ -34,6 +34,7 @@ def from_jsonl(run, key):
     return {row["step"]: row[key] for row in rows(run) if key in row}
 
 
+@pytest.mark.slow
 def test_early_stopping_ends_the_run_with_a_checkpoint(runner):
     stop = stock("EarlyStopping", "monitor:val/loss,patience:1,min_delta:100")
     run = runner.train("run", "trainer.val_check_interval=2", stop)
@@ -165,6 +166,7 @@ def test_the_logger_group_can_be_one_logger_and_a_missing_package_is_named(runne
         runner.train("other", "logger=tensorboard")
 
 
+@pytest.mark.slow
 def test_a_configured_strategy_is_used_or_refused(runner):
     def strategy(settings):
         return f"trainer.strategy={{_target_:lightning.pytorch.strategies.{settings}}}"
@@ -187,6 +189,7 @@ def test_the_manual_s_script_trains_under_a_plain_trainer(runner):
     assert list(runner.folder.glob("lightning_logs/version_0/checkpoints/*step=40.ckpt"))
 
 
+@pytest.mark.slow
 def test_the_command_line_leaves_torchmetrics_whole_for_whoever_imports_it():
     program = """
 import sys

@@ -55,6 +55,7 @@ def test_a_run_ends_at_its_time_and_a_resume_follows_the_fixed_schedule(runner, 
     assert "has done its 36 steps. Raise minutes" in capsys.readouterr().err
 
 
+@pytest.mark.slow
 def test_a_resume_on_a_slower_machine_keeps_the_time_and_more_minutes_extend_it(runner, clock):
     runner.train_until(6, "run", *TIMED, "minutes=0.6")
     clock.seconds = 2

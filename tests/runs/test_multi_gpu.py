@@ -9,6 +9,8 @@ import torch
 from tests.runs import recorder
 from tests.runs.harness import Runner, column, meddle, summary
 
+pytestmark = pytest.mark.slow
+
 STRATEGIES = ("ddp", "fsdp2")
 SMALL_ON_BYTES = (
     *("model.layers=12", "model.width=768", "model.heads=6", "model.mlp.width=2048", "model.compile=true"),
@@ -32,7 +34,7 @@ class Machine:
         return self.runner.folder / name
 
 
-@pytest.fixture(scope="module", params=["cpu", pytest.param("cuda", marks=[pytest.mark.gpu, pytest.mark.slow])])
+@pytest.fixture(scope="module", params=["cpu", pytest.param("cuda", marks=pytest.mark.gpu)])
 def machine(request, base_overrides, tmp_path_factory):
     runner = Runner(base_overrides, tmp_path_factory.mktemp(request.param))
     yield Machine(request.param, torch.cuda.device_count() if request.param == "cuda" else 2, runner)

@@ -30,7 +30,7 @@ def command(capsys, *arguments):
 
 @pytest.mark.parametrize(
     ("layers", "precision"),
-    [(OWN, "32-true"), (OWN, "bf16-mixed"), (BUILT_IN, "32-true")],
+    [(OWN, "32-true"), pytest.param(OWN, "bf16-mixed", marks=pytest.mark.slow), (BUILT_IN, "32-true")],
     ids=["own", "bf16", "built"],
 )
 def test_they_train_resume_score_generate_and_export(layers, precision, runner, capsys, monkeypatch):

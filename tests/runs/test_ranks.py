@@ -40,6 +40,7 @@ def test_two_ranks_stopped_twice_end_identical(runner):
     assert_identical(runner.folder / "stopped", runner.folder / "unbroken")
 
 
+@pytest.mark.slow
 def test_two_torchrun_nodes_share_one_new_folder_and_match_one_rank(runner):
     """Validation is one batch, so rank 1 has only empty rows. Each node's clock would name another folder."""
     port, nodes = free_port(), []

@@ -149,6 +149,7 @@ def test_the_profiler_traces_the_chosen_steps(runner):
     assert "aten::mm" in (run / "profile/steps-3-4-rank-0.txt").read_text()
 
 
+@pytest.mark.slow
 def test_callbacks_and_validation_can_be_switched_off(runner, monkeypatch):
     monkeypatch.setitem(sys.modules, "wandb", None)  # as if it were not installed
     bare = runner.train("bare", "callbacks=none", "trainer.limit_val_batches=0")

@@ -135,6 +135,7 @@ def test_moved_data_and_another_way_to_compute_the_same_model_are_accepted(runne
     )
 
 
+@pytest.mark.slow
 def test_the_parameters_of_a_score_mod_train_and_survive_a_checkpoint(runner):
     mod = ("model.attention.alibi=false", "+model.attention.score_mod._target_=model.attention.score_mods.LearnedAlibi")
     key = "decoder.blocks.1.attention.score_mod.log_slopes"
@@ -153,6 +154,7 @@ def test_a_longer_budget_extends_the_run_and_says_what_happens_to_the_schedule(r
     assert column(run, "lr")[9:11] == pytest.approx([0.00075, 0.003])
 
 
+@pytest.mark.slow
 def test_the_anneal_recipe_takes_weights_and_optimizer_state_to_other_data(runner, capsys):
     source = runner.train("source", "callbacks.checkpoints.keep_every_n_steps=12") / "checkpoints/keep-000012.ckpt"
     other = f"data.path={runner.base['data.path'].with_name('other.jsonl')}", "trainer.max_steps=6"
@@ -173,6 +175,7 @@ def test_the_anneal_recipe_takes_weights_and_optimizer_state_to_other_data(runne
         runner.train("wider", f"init_from={source}", "model.width=64")
 
 
+@pytest.mark.slow
 def test_init_from_takes_the_checkpoint_s_tokenizer_and_refuses_another(runner):
     source = runner.train("source", "data.tokenizer=bpe", "data.vocab_size=280", "trainer.max_steps=2")
     other = f"init_from={source}", f"data.path={runner.base['data.path'].with_name('other.jsonl')}"

@@ -46,7 +46,7 @@ def decoder_of(run):
 @pytest.mark.parametrize(
     "strategy, ranks, optimizer",
     [
-        *(("fsdp2", 3, "normuon"), ("ddp", 3, "normuon"), slow("fsdp2", 2, "adamw")),
+        *(("fsdp2", 3, "normuon"), slow("ddp", 3, "normuon"), slow("fsdp2", 2, "adamw")),
         *(slow("fsdp2", 3, "adamw"), slow("fsdp2", 2, "muon"), slow("fsdp2", 3, "muon"), slow("fsdp2", 2, "nadam")),
     ],
 )
@@ -91,6 +91,7 @@ def test_a_checkpoint_goes_from_two_ranks_to_one_device_and_to_three_ranks(runne
         torch.testing.assert_close(weights(run), weights(alone), rtol=0, atol=1e-4)
 
 
+@pytest.mark.slow
 def test_a_nan_in_one_shard_makes_every_rank_skip_and_a_resume_is_exact(runner):
     settings = *COMMON, FSDP2, "trainer.devices=2", "optim.name=muon", "model.attention.dropout=0.1"
     settings += gauge("SpoilOneShard", step=2), "callbacks.checkpoints.keep_every_n_steps=1"

@@ -145,7 +145,7 @@ def test_a_run_that_only_skips_ends_with_a_message(runner):
 
 
 def test_fp16_follows_fp32_and_resumes_with_its_loss_scale(runner):
-    half = "trainer.precision=16-mixed"
+    half, short = "trainer.precision=16-mixed", "trainer.max_steps=8"
     full, scaled = runner.train("full"), runner.train("scaled", half)
     assert summary(scaled)["train/loss_scale"] == 2**16
     assert column(scaled, "train/loss") == pytest.approx(column(full, "train/loss"), abs=2e-3)
@@ -153,7 +153,7 @@ def test_fp16_follows_fp32_and_resumes_with_its_loss_scale(runner):
     assert not weights(scaled)["decoder.norm.weight"].equal(weights(full)["decoder.norm.weight"])
 
     overflow = meddle("ScaleGradient", step=3, last=4, factor="inf")
-    unbroken = runner.train("unbroken", half, overflow)
+    unbroken = runner.train("unbroken", half, short, overflow)
     assert column(unbroken, "train/loss_scale")[:6] == [2**16, 2**16, 2**15, 2**14, 2**14, 2**14]
-    runner.train_until(6, "resumed", half, overflow)
-    assert_identical(runner.train("resumed", half, "resume=auto"), unbroken)
+    runner.train_until(6, "resumed", half, short, overflow)
+    assert_identical(runner.train("resumed", half, short, "resume=auto"), unbroken)

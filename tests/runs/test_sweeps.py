@@ -78,6 +78,7 @@ def test_submitit_runs_the_jobs_locally(runner):
     assert compose(["+launcher=slurm"]).resume == "auto"
 
 
+@pytest.mark.slow
 def test_a_sweep_and_its_ranks_as_new_interpreters_start_and_exit(runner):
     """In the other tests they are forks that have Lightning imported, and end through `os._exit`."""
     overrides = runner.overrides("sweep", SHORT, "trainer.devices=2", recorder.callback("Record"))
