@@ -1,4 +1,4 @@
-"""`make test-multi-gpu`: all GPUs of this machine against one of them. `make test` runs the same on two CPU ranks."""
+"""`make test-multi-gpu`: all GPUs of this machine against one of them. `make test-slow` does so on two CPU ranks."""
 
 import signal
 from dataclasses import dataclass
